@@ -1,0 +1,186 @@
+"""One attempt on one node, from restoring its pieces to the proof that its workers are dead."""
+
+import asyncio
+import random
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from outlast.agent.desk import Desk
+from outlast.agent.hangs import take_pulse
+from outlast.agent.leader import Leader
+from outlast.agent.member import Member
+from outlast.agent.tasks import in_thread, spawn
+from outlast.agent.worker import Worker
+from outlast.errors import CheckpointError, OutlastError, explain
+from outlast.store.shelf import Shelf
+from outlast.store.vault import Vault
+from outlast.wire.control import Assignment, AttemptReport, Order, Phase, Source, TeamReport
+from outlast.wire.launch import AgentConfig, worker_log
+from outlast.wire.link import Link, beat_for
+from outlast.wire.team import Directive, Pulse
+
+_PULSE_INTERVAL = 0.25
+_PROBE_PATIENCE = 10.0
+_MASTER_PORTS = range(20000, 32000)
+"""Below the ports that Linux gives to outgoing connections, one of which could take it before rank 0 does."""
+
+
+class Attempt:
+    def __init__(
+        self,
+        config: AgentConfig,
+        assignment: Assignment,
+        shelf: Shelf,
+        client: ssl.SSLContext,
+        changed: Callable[[], None],
+    ) -> None:
+        self.serial = assignment.serial
+        self._config, self._assignment, self._client, self._changed = config, assignment, client, changed
+        self._member = Member(config.node, assignment, shelf, client, changed)
+        self.leader_link = Link(Directive, beat_for(assignment.heartbeat_timeout), changed)
+        self.leader_name: str | None = None
+        self._leader: Leader | None = None
+        self._team = TeamReport(_free_port()) if assignment.leadership else None
+        self._workers: list[Worker] = []
+        self._sources: dict[int, Source] | None = None
+        self._restore_error: str | None = None
+        self._vault_error: str | None = None
+        self._started = self._fenced = self.closing = False
+        self._lease = 0.0
+        self._pulse, self._pulse_at = Pulse(), 0.0
+        self._preparing = spawn(self._prepare(), changed)
+        self._cleaning: asyncio.Task[None] | None = None
+
+    @property
+    def closed(self) -> bool:
+        return self._cleaning is not None and self._cleaning.done()
+
+    @property
+    def tick(self) -> float:
+        """How soon to look again if nothing happens. Only the save folders and the gates need polling."""
+        if self.closing:
+            return _PULSE_INTERVAL
+        if self._member.gate_is_stuck:
+            return 0.001
+        uses_files = any(not desk.connected and desk.checkpointing for desk in self._member.desks)
+        return 0.02 if uses_files and self._member.call.wanted else 0.1 if uses_files else _PULSE_INTERVAL
+
+    def advance(self, order: Order, controller_confirmed_at: float) -> AttemptReport:
+        now = time.monotonic()
+        if order.serial != self.serial:
+            order = Order()
+        if not self.closing:
+            self._renew_lease(controller_confirmed_at, now)
+        if self.closing or self._fenced or order.phase == Phase.CLOSE:
+            self._close(0 if self._fenced else order.grace)
+        elif self._sources is not None and order.phase >= Phase.RUN:
+            self._run(order, now)
+        return AttemptReport(
+            self.serial,
+            sources=self._sources,
+            restore_error=self._restore_error,
+            vault_error=self._vault_error,
+            started=self._started,
+            exits=tuple(worker.exit for worker in self._workers if worker.exit),
+            fenced=self._fenced,
+            closed=self.closed,
+            silences=self._silences(now) if self.closed else {},
+            team=self._team,
+        )
+
+    async def _prepare(self) -> None:
+        if self._assignment.vault:
+            await self._probe(Vault(self._assignment.vault, self._config.job))
+        try:
+            self._sources = await self._member.prepare()
+        except (CheckpointError, OSError) as error:
+            self._restore_error = explain(error)
+
+    async def _probe(self, vault: Vault) -> None:
+        try:
+            async with asyncio.timeout(_PROBE_PATIENCE):
+                await in_thread(lambda: vault.probe(self._config.node))
+        except (OutlastError, OSError) as error:
+            self._vault_error = explain(error)
+
+    def _renew_lease(self, controller_confirmed_at: float, now: float) -> None:
+        by_team = self._leader.vouched_at(now) if self._leader else self.leader_link.confirmed_at
+        lease = max(controller_confirmed_at, by_team) + self._assignment.heartbeat_timeout
+        if now >= lease or (self._leader and self._leader.has_lost_a_member(now)):
+            self._fenced = True
+        elif lease > self._lease + _PULSE_INTERVAL / 4:
+            self._lease = lease
+            for worker in self._workers:
+                worker.renew(lease)
+
+    def _run(self, order: Order, now: float) -> None:
+        member, lead = self._member, self._assignment.leadership
+        if lead and not self._leader:
+            self._leader = Leader(self._config, self._assignment, lead, self._client, self._changed)
+        if order.phase == Phase.RUN and not self._started:
+            self._started = True
+            self._workers = [self._start(desk, order.master_port, now) for desk in member.desks]
+        # Read before the folders are: a rank is spent only once its very last save has been collected.
+        gone = {worker.rank for worker in self._workers if worker.gone}
+        for desk in member.desks:
+            desk.collect_files()
+            desk.exited = desk.rank in gone or not self._started
+        if order.phase >= Phase.HALT:
+            for worker in self._workers:
+                worker.stop(order.grace)
+        if self.leader_link.received:
+            member.follow(self.leader_link.received)
+        done = order.phase >= Phase.HALT and len(gone) == len(self._workers)
+        if now >= self._pulse_at + _PULSE_INTERVAL * 0.9 or done or self._pulse.step in (0, None):
+            frozen = {worker.rank: worker.frozen_for(now) for worker in self._workers}
+            self._pulse, self._pulse_at = take_pulse(member.desks, frozen, now), now
+        self.leader_link.send(member.standing(self._pulse, now, done=done))
+        if self._leader and self._team:
+            self._team = self._leader.advance(order, self._team.master_port, now)
+
+    def _start(self, desk: Desk, master_port: int, now: float) -> Worker:
+        assignment, desk.active_at = self._assignment, now
+        env = desk.environment() | {
+            "OUTLAST_NODE": self._config.node,
+            "OUTLAST_RANK": str(desk.rank),
+            "RANK": str(desk.rank),
+            "LOCAL_RANK": str(assignment.ranks.index(desk.rank)),
+            "LOCAL_WORLD_SIZE": str(len(assignment.ranks)),
+            "MASTER_PORT": str(master_port),
+        }
+        out, err = (worker_log(Path(self._config.logs), assignment.attempt, desk.rank, s) for s in ("out", "err"))
+        command = replace(assignment.command, env=assignment.command.env | env)
+        worker = Worker(desk.rank, command, (out, err), self._changed)
+        worker.renew(self._lease)
+        return worker
+
+    def _close(self, grace: float) -> None:
+        if not self.closing:
+            self.closing = True
+            self._preparing.cancel()
+            self.leader_link.close()
+            if self._leader:
+                self._leader.close()
+        for worker in self._workers:
+            worker.stop(grace)
+        if not self._cleaning and all(worker.gone for worker in self._workers):
+            self._cleaning = spawn(self._member.close(), self._changed)
+
+    def _silences(self, now: float) -> dict[str, float]:
+        if self._leader:
+            return {name: now - link.heard_at for name, link in self._leader.links.items()}
+        return {self.leader_name: now - self.leader_link.heard_at} if self.leader_name else {}
+
+
+def _free_port() -> int:
+    for port in random.sample(_MASTER_PORTS, 200):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError("no free port for MASTER_PORT")

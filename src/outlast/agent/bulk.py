@@ -1,0 +1,140 @@
+"""Blocks between agents. The request, a one-time token and the hashes go over TLS; the blocks go in the clear."""
+
+import asyncio
+import secrets
+import socket
+import ssl
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+
+from outlast.errors import CheckpointError, DamagedError, explain
+from outlast.format.identity import BLOCK, CheckpointId
+from outlast.format.sealed import SealedFile, hash_block
+from outlast.store.shelf import Shelf
+from outlast.store.stripes import Run
+from outlast.wire import frames, tls
+from outlast.wire.control import Peer
+from outlast.wire.requests import TOKEN_SIZE, Fetch, Ticket
+
+_TICKET_LIFE = 60.0
+_TOKEN_PATIENCE = 10.0
+_MOST_STRANGERS = 256
+"""Connections yet to show a token. The oldest makes room, so idle ones cannot use up our descriptors."""
+
+
+class UnreachableError(ConnectionError):
+    """Told apart from the errors of this node's own disk, which no retry will cure."""
+
+
+class BulkServer:
+    def __init__(self, host: str, shelf: Shelf) -> None:
+        self._shelf = shelf
+        self._listener = socket.create_server((host, 0), backlog=1024)
+        self._listener.setblocking(False)
+        self._tickets: dict[bytes, tuple[SealedFile, range]] = {}
+        self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
+
+    def issue(self, fetch: Fetch) -> Ticket:
+        try:
+            source = self._shelf.open(fetch.checkpoint, fetch.name)
+        except (CheckpointError, OSError) as error:
+            return Ticket(error=explain(error))
+        token = secrets.token_bytes(TOKEN_SIZE)
+        self._tickets[token] = (
+            source,
+            range(fetch.first_block * BLOCK, min(fetch.end_block * BLOCK, source.seal.size)),
+        )
+        asyncio.get_running_loop().call_later(_TICKET_LIFE, self._expire, token)
+        return Ticket(source.seal, self._listener.getsockname()[1], token)
+
+    async def serve(self) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
+            except OSError:
+                await asyncio.sleep(0.1)
+                continue
+            if len(self._strangers) >= _MOST_STRANGERS:
+                self._strangers.pop(next(iter(self._strangers))).cancel()
+            self._strangers[connection] = asyncio.create_task(self._admit(connection))
+            await asyncio.sleep(0)
+
+    async def _admit(self, connection: socket.socket) -> None:
+        token, loop = b"", asyncio.get_running_loop()
+        try:
+            with suppress(OSError):
+                async with asyncio.timeout(_TOKEN_PATIENCE):
+                    while len(token) < TOKEN_SIZE and (more := await loop.sock_recv(connection, TOKEN_SIZE)):
+                        token += more
+        finally:
+            self._strangers.pop(connection, None)
+            if ticket := self._tickets.pop(token, None):
+                threading.Thread(target=_send, args=(connection, *ticket), daemon=True).start()
+            else:
+                connection.close()
+
+    def _expire(self, token: bytes) -> None:
+        if ticket := self._tickets.pop(token, None):
+            ticket[0].file.close()
+
+
+def _send(connection: socket.socket, source: SealedFile, span: range) -> None:
+    with connection, source, suppress(OSError):
+        connection.settimeout(_TICKET_LIFE * 10)
+        if span:
+            connection.sendfile(source.file, span.start, len(span))
+
+
+class PeerNetwork:
+    """Used by one thread, and aborted from another."""
+
+    def __init__(self, job: str, client: ssl.SSLContext, patience: float) -> None:
+        self._job, self._client, self._patience = job, client, patience
+        self._controls: dict[str, socket.socket] = {}
+        self._transfers: set[socket.socket] = set()
+        self._aborted = False
+
+    def read(self, peer: Peer, checkpoint: CheckpointId, run: Run) -> Iterator[memoryview]:
+        try:
+            yield from self._read(peer, checkpoint, run)
+        except OSError as error:
+            raise UnreachableError(f"{peer.name} is out of reach ({explain(error)})") from error
+
+    def _read(self, peer: Peer, checkpoint: CheckpointId, run: Run) -> Iterator[memoryview]:
+        self.check()
+        if peer.name not in self._controls:
+            self._controls[peer.name] = tls.dial(peer.address, self._client, self._patience)
+        request = Fetch(checkpoint, run.name, run.blocks.start, run.blocks.stop)
+        try:
+            ticket: Ticket = frames.exchange(self._controls[peer.name], request, Ticket)
+        except OSError:
+            self._controls.pop(peer.name).close()
+            raise
+        if not (seal := ticket.seal):
+            raise DamagedError(ticket.error)
+        seal.require(self._job, checkpoint, run.name, run.piece)
+        buffer = memoryview(bytearray(min(BLOCK, seal.size)))
+        with socket.create_connection((peer.address.host, ticket.port), self._patience) as connection:
+            self._transfers.add(connection)
+            connection.sendall(ticket.token)
+            for block in run.blocks:
+                self.check()
+                view = buffer[: seal.length_of(block)]
+                frames.receive_into(connection, view)
+                seal.check(block, hash_block(view))
+                yield view
+
+    def check(self) -> None:
+        if self._aborted:
+            raise CheckpointError("the transfer was called off")
+
+    def abort(self) -> None:
+        self._aborted = True
+        for connection in list(self._transfers):
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        for connection in self._controls.values():
+            connection.close()

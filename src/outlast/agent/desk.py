@@ -1,0 +1,242 @@
+"""Where one rank hands in its saves, through a Checkpointer or through the file protocol."""
+
+import asyncio
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from outlast import disk
+from outlast.agent.tasks import in_thread
+from outlast.errors import CheckpointError, explain
+from outlast.format.identity import CheckpointId, Label, piece_name
+from outlast.store.shelf import PIECE_SLOTS, Slots
+from outlast.wire import board, frames, worker
+from outlast.wire.control import Assignment
+from outlast.wire.link import read_message
+from outlast.wire.team import Call, Progress
+from outlast.wire.worker import Busy, Claim, Hello, Offer, Reply, Wait, WorkerRequest
+
+_RETURN_GRACE = 15.0
+"""How long a rank that left its `with` block is expected to open another."""
+
+
+class Saved(NamedTuple):
+    """A filled slot and its size, or a folder of files."""
+
+    path: Path
+    size: int | None = None
+
+
+class Desk:
+    def __init__(
+        self, rank: int, folder: Path, assignment: Assignment, slots: Slots, changed: Callable[[], None]
+    ) -> None:
+        self.rank, self.folder = rank, folder
+        self._assignment, self._slots, self._changed = assignment, slots, changed
+        for name in ("save", "taken"):
+            (folder / name).mkdir(parents=True)
+        self.board = board.Board(folder / "board", create=True)
+        self.restored: Label | None = None
+        self.offers: dict[CheckpointId, Saved] = {}
+        self.last: CheckpointId | None = None
+        self.blocked = 0.0
+        self.total_steps: int | None = None
+        self.stray: str | None = None
+        self.checkpointing = self.connected = self.exited = self.waiting = self.urgent = False
+        self.active_at = self.busy_until = time.monotonic()
+        self.left_at: float | None = None
+
+        self._call, self._progress = Call(), Progress(CheckpointId(assignment.attempt, 0, 0))
+        self._called_at = 0.0
+        self._error: str | None = None
+        self._claimed: Path | None = None
+        self._news = asyncio.Event()
+        self._server: asyncio.Server | None = None
+        self._serving: asyncio.Task[None] | None = None
+
+    def environment(self) -> dict[str, str]:
+        env = {
+            worker.FOLDER_VARIABLE: str(self.folder),
+            "OUTLAST_SAVE_DIR": str(self.folder / "save"),
+            "OUTLAST_DUE_FILE": str(self.folder / "due"),
+        }
+        if self._assignment.every_steps:
+            env["OUTLAST_EVERY_STEPS"] = str(self._assignment.every_steps)
+        if self.restored:
+            env["OUTLAST_RESTORE_DIR"] = str(self.folder / "restore")
+            env["OUTLAST_RESTORE_STEP"] = str(self.restored.checkpoint.step)
+        return env
+
+    async def open(self) -> None:
+        listener = socket.socket(socket.AF_UNIX)
+        with worker.socket_path(self.folder) as path:
+            listener.bind(path)
+        self._server = await asyncio.start_unix_server(self._serve, sock=listener)
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        if self._serving:
+            self._serving.cancel()
+        self.board.close()
+
+    @property
+    def floor(self) -> CheckpointId:
+        live = (offer for offer in self.offers if offer >= self._progress.floor)
+        return min(live, default=self.last.successor() if self.last else self._progress.floor)
+
+    def spent(self, now: float) -> bool:
+        gone = self.exited or (self.left_at is not None and now > self.left_at + _RETURN_GRACE)
+        return gone and all(offer < self._progress.floor for offer in self.offers)
+
+    def follow(self, call: Call, progress: Progress) -> None:
+        # The file stays until all ranks have saved one step, so ranks that each look for it end up agreeing.
+        if call.wanted and call.number != self._call.number:
+            self._called_at = time.monotonic()
+            (self.folder / "due").touch()
+        elif self._call.wanted and not call.wanted:
+            (self.folder / "due").unlink(missing_ok=True)
+        if progress.failure and progress.failure != self._progress.failure:
+            self._error = f"step {progress.failure.checkpoint.step} was not saved: {progress.failure.message}"
+            self.board.cells[board.HAS_ERROR] = 1
+        self._call, self._progress = call, progress
+        for offer in list(self.offers):
+            if offer < progress.floor and offer not in (progress.common, progress.sealing):
+                saved = self.offers.pop(offer)
+                if saved.size is None:
+                    in_thread(partial(disk.remove_tree, saved.path))
+                else:
+                    self._slots.give_back(saved.path)
+        self.wake()
+
+    def wake(self) -> None:
+        self._news.set()
+
+    def collect_files(self) -> None:
+        """Take over each `save/STEP`. It is moved at once, so the program may use the name again."""
+        found = []
+        for name in disk.names_in(self.folder / "save"):
+            path = self.folder / "save" / name
+            self.checkpointing = True
+            if name.isascii() and name.isdigit() and len(name) <= 18 and path.is_dir() and not path.is_symlink():
+                with suppress(FileNotFoundError):
+                    found.append((path.stat().st_ctime_ns, int(name), path))
+            elif not name.endswith(".tmp") and path.exists():
+                self.stray = name
+        for _, step, path in sorted(found):
+            with suppress(FileNotFoundError):
+                taken = path.rename(self.folder / "taken" / str(self._next_id(step)))
+                self._accept(step, Saved(taken), time.monotonic() - self._called_at if self._call.wanted else 0)
+
+    def _next_id(self, step: int) -> CheckpointId:
+        return self.last.next_save(step) if self.last else CheckpointId(self._assignment.attempt, 0, step)
+
+    def _accept(self, step: int, saved: Saved, blocked: float) -> None:
+        self.last, self.blocked, self.active_at = self._next_id(step), blocked, time.monotonic()
+        self.offers[self.last] = saved
+        self._changed()
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with suppress(OSError, asyncio.CancelledError):
+                hello = await read_message(reader, Hello)
+                # A rank that closes one Checkpointer and opens the next may get here before the close does.
+                if self._serving:
+                    await asyncio.wait([self._serving], timeout=1)
+                if refusal := self._refusal(hello):
+                    writer.write(frames.encode(Reply(error=refusal)))
+                else:
+                    await self._converse(hello, reader, writer)
+        finally:
+            writer.close()
+
+    def _refusal(self, hello: Hello) -> str | None:
+        if hello.protocol != worker.PROTOCOL:
+            return "the job's Python imports another version of outlast than the one running it"
+        if self.connected:
+            return (
+                f"rank {self.rank} already has an open Checkpointer. Use one in each rank, and let outlast "
+                "start the ranks (`launch: each`, `tasks_per_node`) rather than mpirun or a subprocess"
+            )
+        return None
+
+    async def _converse(self, hello: Hello, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._serving = asyncio.current_task()
+        self.checkpointing, self.connected, self.left_at = True, True, None
+        self.total_steps = hello.total_steps
+        reply = Reply()
+        if label := self.restored:
+            reply = Reply(str(self._slots.shelf.path(label.checkpoint, label.content.name)), label)
+        try:
+            while True:
+                self.active_at = time.monotonic()
+                self._changed()
+                writer.write(frames.encode(reply))
+                request = await read_message(reader, WorkerRequest)
+                try:
+                    reply = await self._answer(request)
+                except (CheckpointError, OSError) as error:
+                    reply = Reply(error=explain(error))
+        finally:
+            self.connected, self.left_at, self.busy_until = False, time.monotonic(), 0
+            self._changed()
+
+    async def _answer(self, request: WorkerRequest) -> Reply:
+        match request:
+            case Claim(step):
+                await self._until(lambda: self._error or self._claim(step))
+                self._raise_pending_error()
+                return Reply(str(self._claimed))
+            case Offer(step, size, blocked):
+                assert self._claimed
+                slot, self._claimed = self._claimed, None
+                self._accept(step, Saved(slot, size), blocked)
+                await self._until(lambda: not self._call.last)
+            case Wait():
+                self.urgent = True
+                await self._until(lambda: self._error or self._outcome())
+                self.urgent = False
+                self._raise_pending_error()
+                return self._outcome() or Reply()
+            case Busy(seconds):
+                self.busy_until = time.monotonic() + seconds
+            case _:
+                self._raise_pending_error()
+        return Reply()
+
+    def _claim(self, step: int) -> Path | None:
+        stall_after = self._assignment.stall_after
+        if stall_after is not None and self.last and stall_after <= self.last.step < step:
+            return None
+        self._claimed = self._claimed or self._slots.take(piece_name(self.rank), PIECE_SLOTS)
+        return self._claimed
+
+    def _outcome(self) -> Reply | None:
+        """How the last save ended, once it has."""
+        last, progress = self.last, self._progress
+        if last is None or (progress.protected and progress.protected >= last):
+            return Reply()
+        if progress.failure and progress.failure.checkpoint == last:
+            return Reply(unprotected=f"step {last.step} was not saved: {progress.failure.message}")
+        if last < progress.floor and last != progress.common:
+            return Reply(unprotected=f"step {last.step} does not count, because not every rank saved it")
+        return Reply(unprotected=progress.outage) if progress.outage else None
+
+    def _raise_pending_error(self) -> None:
+        error, self._error, self.board.cells[board.HAS_ERROR] = self._error, None, 0
+        if error:
+            raise CheckpointError(error)
+
+    async def _until(self, ready: Callable[[], object]) -> None:
+        try:
+            while not ready():
+                self.waiting = True
+                self._changed()
+                self._news.clear()
+                await self._news.wait()
+        finally:
+            self.waiting = False

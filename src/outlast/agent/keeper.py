@@ -1,0 +1,138 @@
+"""The parent of one worker: sees to it that the worker and all that it started are dead when they should be.
+
+It is a process of its own so that this holds when the agent is killed or frozen, and it adopts orphans so
+that none can slip away. Its exit is the proof of their death. It runs under `python -I -S`, to start quickly.
+
+Standard input is a socket to the agent.
+    In:  `lease DEADLINE` (on the monotonic clock), `signal NUMBER`, `stop GRACE`
+    Out: `pid PID`, then `exit CODE HOW`
+"""
+
+import ctypes
+import os
+import select
+import signal
+import sys
+import time
+
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Keeper:
+    def __init__(self, leftover_grace: float, argv: list[str]) -> None:
+        self.leftover_grace = leftover_grace
+        self.lease = self.kill_at = float("inf")
+        self.how, self.pending = "itself", b""
+        self.wake, wake_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(wake_end, warn_on_full_buffer=False)
+        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+        self.worker = self._start(argv)
+        self.running = True
+
+    def _start(self, argv: list[str]) -> int:
+        prctl = ctypes.CDLL(None).prctl
+        prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        verdict, verdict_end = os.pipe()
+        if not (pid := os.fork()):
+            try:
+                os.setsid()
+                prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+                for number in (signal.SIGPIPE, signal.SIGXFSZ):
+                    signal.signal(number, signal.SIG_DFL)
+                os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+                os.execvp(argv[0], argv)
+            except OSError as error:
+                print(f"cannot run {argv[0]}: {error.strerror}", file=sys.stderr, flush=True)
+                os.write(verdict_end, b"!")
+            finally:
+                os._exit(127)
+        os.close(verdict_end)
+        if os.read(verdict, 1):
+            self.how = "not_started"
+        self._tell(f"pid {pid}")
+        return pid
+
+    def run(self) -> None:
+        while self._reap() and (now := time.monotonic()) < self.kill_at:
+            if now >= self.lease:
+                self._stop("fenced", 0)
+                continue
+            ready = select.select([0, self.wake], [], [], min(self.lease, self.kill_at, now + 60) - now)[0]
+            if self.wake in ready:
+                os.read(self.wake, 4096)
+            if 0 in ready:
+                self._listen()
+        self._signal(signal.SIGKILL)
+        while self._reap():
+            # Only direct children are killed, whose pids cannot be reused; theirs then become ours.
+            for child in _children():
+                os.kill(child, signal.SIGKILL)
+            time.sleep(0.002)
+
+    def _listen(self) -> None:
+        try:
+            data = os.read(0, 65536)
+        except OSError:
+            data = b""
+        if not data:
+            self._stop("fenced", 0)
+        *lines, self.pending = (self.pending + data).split(b"\n")
+        for word, value in map(bytes.split, lines):
+            if word == b"lease":
+                self.lease = float(value)
+            elif word == b"signal":
+                self._signal(int(value))
+            else:
+                self._stop("ordered", float(value))
+
+    def _stop(self, how: str, grace: float) -> None:
+        self._reap()
+        if self.how == "itself" and self.running:
+            self.how = how
+            if grace:
+                self._signal(signal.SIGTERM)
+                self._signal(signal.SIGCONT)
+        elif how == "ordered" and not self.running and self.how == "itself":
+            return
+        self.kill_at = min(self.kill_at, time.monotonic() + grace)
+
+    def _reap(self) -> bool:
+        """Whether any descendant is left."""
+        try:
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                if found[0] == self.worker and self.running:
+                    code, self.running = os.waitstatus_to_exitcode(found[1]), False
+                    self._tell(f"exit {code} {self.how}")
+                    if self.how == "itself":
+                        self.kill_at = time.monotonic() + (0 if code else self.leftover_grace)
+        except ChildProcessError:
+            return False
+        return True
+
+    def _signal(self, number: int) -> None:
+        # Once the worker is reaped, its pid and so its group's id may belong to someone else.
+        if self.running:
+            os.killpg(self.worker, number)
+
+    def _tell(self, line: str) -> None:
+        try:  # noqa: SIM105 (contextlib would slow every worker's start)
+            os.write(0, f"{line}\n".encode())
+        except OSError:
+            pass
+
+
+def _children() -> list[int]:
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+        try:
+            with open(f"/proc/{name}/stat", "rb") as file:  # noqa: PTH123
+                if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                    found.append(int(name))
+        except (OSError, IndexError):
+            continue
+    return found
+
+
+if __name__ == "__main__":
+    Keeper(float(sys.argv[1]), sys.argv[2:]).run()

@@ -1,0 +1,148 @@
+"""Rank 0's agent runs the checkpoints of the attempt, so that they go on with no controller."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from outlast import disk
+from outlast.agent.hangs import HangWatch
+from outlast.agent.tasks import in_thread, spawn
+from outlast.errors import CheckpointError, explain
+from outlast.format.identity import CheckpointId
+from outlast.format.manifest import Manifest
+from outlast.store.calls import Calls
+from outlast.store.commit import Commit
+from outlast.store.vault import Vault
+from outlast.wire.control import Assignment, Leadership, Order, Phase, TeamReport
+from outlast.wire.launch import AgentConfig
+from outlast.wire.link import Link, beat_for
+from outlast.wire.requests import Lead
+from outlast.wire.team import Directive, Standing
+
+_UNAWARE_WAIT = 3.0
+"""How long a stop waits for a command that has never shown any sign of saving."""
+
+
+class Leader:
+    def __init__(
+        self,
+        config: AgentConfig,
+        assignment: Assignment,
+        lead: Leadership,
+        client: ssl.SSLContext,
+        changed: Callable[[], None],
+    ) -> None:
+        self._config, self._assignment, self._lead, self._changed = config, assignment, lead, changed
+        self._origin = assignment.restore.checkpoint if assignment.restore else None
+        self._commit = Commit(assignment.attempt, lead, self._origin, has_vault=bool(assignment.vault))
+        self._calls = Calls(lead, self._origin, time.monotonic())
+        self._hangs = HangWatch(lead, assignment.heartbeat_timeout, time.monotonic())
+        self._verdict: tuple[int, str] | None = None
+        self._phase, self._phase_done, self._phase_since = Phase.RUN, Phase.RUN, 0.0
+        self._saves_asked = 0
+        self._committing: asyncio.Task[None] | None = None
+        self._witnessed = False
+        self.links = {peer.name: Link(Standing, beat_for(assignment.heartbeat_timeout), changed) for peer in lead.team}
+        for peer in lead.team:
+            hello = Lead(assignment.serial, config.node)
+            self.links[peer.name].dial(peer.address, client, hello, assignment.heartbeat_timeout / 2)
+
+    def vouched_at(self, now: float) -> float:
+        """The latest time at which most of the other agents are known to have heard this one."""
+        others = sorted(link.confirmed_at for name, link in self.links.items() if name != self._config.node)
+        return others[(len(others) - 1) // 2] if others else now
+
+    def has_lost_a_member(self, now: float) -> bool:
+        """For longer than the controller would take to act on it, were the controller cut off from it too."""
+        return any(now - link.heard_at > 2 * self._assignment.heartbeat_timeout for link in self.links.values())
+
+    def advance(self, order: Order, master_port: int, now: float) -> TeamReport:
+        standings = [link.received for link in self.links.values() if link.received]
+        if len(standings) < len(self.links):
+            return TeamReport(master_port)
+        commit, calls = self._commit, self._calls
+        self._take_order(order, now)
+        commit.advance(standings, time.time(), hurry=order.phase >= Phase.FLUSH)
+        progress = commit.progress()
+        if order.phase <= Phase.SAVE:
+            calls.advance(standings, commit.common, commit.cost, now, idle=commit.settled)
+        for position, link in enumerate(self.links.values()):
+            link.send(Directive(calls.call, progress, commit.guards.get(position)))
+        if commit.to_commit and not (self._committing and not self._committing.done()):
+            self._committing = spawn(self._write_manifest(commit.to_commit.checkpoint), self._changed)
+        if progress.protected and not self._witnessed:
+            self._witnessed = True
+            in_thread(lambda: self._witness(progress.protected))
+
+        pulses = [standing.pulse for standing in standings]
+        if order.phase == Phase.RUN and not self._verdict:
+            busy = not commit.settled or progress.flush is not None or progress.protected != commit.guarded
+            self._verdict = self._hangs.judge(pulses, now, store_is_busy=busy)
+        checkpointing = self._origin is not None or any(pulse.checkpointing for pulse in pulses)
+        self._note_phase_done(standings, now, checkpointing=checkpointing)
+        problems = dict(commit.problems)
+        if stray := next((pulse.stray for pulse in pulses if pulse.stray), None):
+            problems["stray"] = f"{stray!r} in $OUTLAST_SAVE_DIR is ignored: a save is a folder named by its step"
+        return TeamReport(
+            master_port,
+            milestones=tuple(commit.milestones),
+            step=min((pulse.step for pulse in pulses if pulse.step is not None), default=0) or None,
+            total_steps=pulses[0].total_steps,
+            checkpointing=checkpointing,
+            origin_guarded=self._origin is None or commit.guarded is not None or progress.failure is not None,
+            phase_done=self._phase_done,
+            hung_rank=self._verdict[0] if self._verdict else None,
+            hang=self._verdict[1] if self._verdict else None,
+            problems=problems,
+        )
+
+    def close(self) -> None:
+        for link in self.links.values():
+            link.close()
+        if self._committing:
+            self._committing.cancel()
+
+    def _take_order(self, order: Order, now: float) -> None:
+        if order.saves_asked > self._saves_asked:
+            self._saves_asked = order.saves_asked
+            self._calls.ask(now)
+        if order.phase > self._phase:
+            self._phase, self._phase_since = order.phase, now
+            if order.phase == Phase.SAVE:
+                self._calls.ask(now, last=True)
+            elif order.phase == Phase.FLUSH:
+                self._commit.insist()
+
+    def _note_phase_done(self, standings: list[Standing], now: float, *, checkpointing: bool) -> None:
+        if self._phase == Phase.SAVE:
+            hopeless = any(standing.spent for standing in standings)
+            unaware = not checkpointing and now > self._phase_since + _UNAWARE_WAIT
+            done = not self._calls.call.wanted or hopeless or unaware
+        else:
+            done = all(standing.done for standing in standings) and self._commit.settled
+            done &= self._phase != Phase.FLUSH or self._commit.flushed
+        if done:
+            self._phase_done = self._phase
+
+    async def _write_manifest(self, checkpoint: CheckpointId) -> None:
+        assert self._assignment.vault
+        vault = Vault(self._assignment.vault, self._config.job)
+        manifest = Manifest(vault.job, checkpoint, self._assignment.world_size, time.time(), self._commit.flush_pieces)
+        try:
+            await in_thread(lambda: vault.commit(manifest))
+        except (CheckpointError, OSError) as error:
+            self._commit.committed(time.time(), explain(error))
+            return
+        try:
+            await in_thread(lambda: vault.prune(checkpoint, self._lead.retention))
+            self._commit.problems.pop("prune", None)
+        except (CheckpointError, OSError) as error:
+            self._commit.problems["prune"] = f"old durable checkpoints could not be deleted: {explain(error)}"
+        self._commit.committed(time.time())
+
+    def _witness(self, checkpoint: CheckpointId | None) -> None:
+        with suppress(OSError):
+            disk.write(Path(self._config.witness), str(checkpoint).encode())

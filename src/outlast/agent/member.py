@@ -1,0 +1,226 @@
+"""One node's part in an attempt's checkpoints: it does what the leader directs and says where it stands."""
+
+import asyncio
+import ssl
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from outlast import disk
+from outlast.agent.bulk import PeerNetwork, UnreachableError
+from outlast.agent.desk import Desk, Saved
+from outlast.agent.tasks import Result, in_thread, spawn
+from outlast.errors import CheckpointError, explain
+from outlast.format import files
+from outlast.format.identity import CheckpointId, Label, Piece, piece_name
+from outlast.store.shelf import PARITY_SLOTS, PIECE_SLOTS, Shelf, Slots
+from outlast.store.transfers import Transfers, parity_pool
+from outlast.store.vault import Vault
+from outlast.wire import board
+from outlast.wire.control import Assignment, Source
+from outlast.wire.team import Call, Directive, Failure, Flush, Guard, Progress, Pulse, Standing
+
+_NETWORK_RETRY = 0.25
+
+
+class Member:
+    def __init__(
+        self, node: str, assignment: Assignment, shelf: Shelf, client: ssl.SSLContext, changed: Callable[[], None]
+    ) -> None:
+        self._node, self._assignment, self._shelf = node, assignment, shelf
+        self._client, self._changed = client, changed
+        self._origin = assignment.restore.checkpoint if assignment.restore else None
+        self._slots = Slots(shelf, assignment.serial, assignment.keep)
+        self._folder = shelf.root / "ranks" / str(assignment.serial)
+        self.desks: list[Desk] = []
+        self.call, self._progress = Call(), Progress(CheckpointId(assignment.attempt, 0, 0))
+        self._pin()
+
+        self._gate_steps: dict[int, int] = {}
+        self._closed_round = self._closed_at_step = 0
+        self._sealed: CheckpointId | None = None
+        self._pieces: tuple[Piece, ...] = ()
+        self._guarded: CheckpointId | None = None
+        self._failure: Failure | None = None
+        self._flushed: Flush | None = None
+        self._flush_error: str | None = None
+        self._guard: Guard | None = None
+        self._parity_chunks = 0
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def prepare(self) -> dict[int, Source]:
+        """Get each rank's piece onto this node, and set up its folder."""
+        await in_thread(lambda: disk.remove_tree(self._folder.parent))
+        plan, sources = self._assignment.restore, {}
+        for rank in self._assignment.ranks:
+            self.desks.append(Desk(rank, self._folder / str(rank), self._assignment, self._slots, self._changed))
+            await self.desks[-1].open()
+        if plan is None:
+            return {}
+
+        def restore(transfers: Transfers) -> None:
+            for desk, piece in zip(self.desks, plan.pieces, strict=True):
+                sources[desk.rank] = transfers.restore(plan, piece)
+                desk.restored = Label(self._shelf.job, plan.checkpoint, plan.world_size, piece)
+                (desk.folder / "restore").mkdir()
+                if piece.kind == "files":
+                    with self._shelf.open(plan.checkpoint, piece.name) as source:
+                        files.unpack(source, desk.folder / "restore")
+
+        await self._transfer(restore)
+        return sources
+
+    def follow(self, directive: Directive) -> None:
+        before, progress = self._progress, directive.progress
+        if directive.call.round != self.call.round:
+            self._gate_steps = {}
+        if (directive.call, progress) != (self.call, before):
+            self.call, self._progress = directive.call, progress
+            self._pin()
+            for desk in self.desks:
+                desk.follow(self.call, progress)
+        self._agree()
+        if progress.sealing != before.sealing:
+            self._guard = None
+            self._start("guard", self._seal(progress.sealing) if progress.sealing else None)
+        if progress.sealing and directive.guard and not self._guard:
+            self._guard, self._parity_chunks = directive.guard, directive.guard.group.parity
+            self._start("guard", self._keep_parity(progress.sealing, directive.guard))
+        if progress.flush != before.flush:
+            self._start("flush", self._flush(progress.flush) if progress.flush else None)
+        if progress.guarded not in (before.guarded, self._origin):
+            self._start("tidy", self._tidy())
+        if progress.protected and progress.protected != before.protected:
+            self._shelf.note_protected(progress.protected)
+
+    @property
+    def gate_is_stuck(self) -> bool:
+        return self._closed_round != self.call.round
+
+    def standing(self, pulse: Pulse, now: float, *, done: bool) -> Standing:
+        desks, progress = self.desks, self._progress
+        offers = set(desks[0].offers).intersection(*(desk.offers for desk in desks)) if desks else None
+        return Standing(
+            floor=max((desk.floor for desk in desks), default=progress.floor),
+            offers=None if offers is None else tuple(sorted(offers)),
+            newest=max((desk.last for desk in desks if desk.last), default=None),
+            spent=any(desk.spent(now) for desk in desks),
+            blocked=max((desk.blocked for desk in desks), default=0),
+            sealed=self._sealed,
+            pieces=self._pieces if progress.sealing else (),
+            guarded=self._guarded,
+            failure=self._failure,
+            flushed=self._flushed,
+            flush_error=self._flush_error,
+            urgent=any(desk.urgent for desk in desks),
+            done=done,
+            closed_round=self._closed_round,
+            closed_at_step=self._closed_at_step,
+            passed_round=min((desk.board.cells[board.PASSED_ROUND] for desk in desks), default=self._closed_round),
+            pulse=pulse,
+        )
+
+    async def close(self) -> None:
+        for task in self._tasks.values():
+            task.cancel()
+        for desk in self.desks:
+            desk.close()
+        await in_thread(self._slots.close)
+        await in_thread(lambda: disk.remove_tree(self._folder))
+
+    def _pin(self) -> None:
+        progress = self._progress
+        flushing = progress.flush.checkpoint if progress.flush else None
+        pinned = (progress.sealing, progress.guarded or self._origin, flushing)
+        self._slots.pinned = frozenset(filter(None, pinned))
+
+    def _agree(self) -> None:
+        if self.gate_is_stuck:
+            for desk in self.desks:
+                if desk.rank not in self._gate_steps and (step := desk.board.close_gate(self.call.round)) is not None:
+                    self._gate_steps[desk.rank] = step
+            if len(self._gate_steps) == len(self.desks):
+                self._closed_round, self._closed_at_step = (self.call.round, max(self._gate_steps.values(), default=0))
+        if self.call.target is not None:
+            for desk in self.desks:
+                desk.board.cells[board.TARGET] = self.call.target
+
+    async def _seal(self, checkpoint: CheckpointId) -> None:
+        # The thread owns the saves from here on, so that no slot is handed out while it still reads it.
+        saves = [desk.offers.pop(checkpoint) for desk in self.desks if checkpoint != self._origin]
+
+        def seal(transfers: Transfers) -> tuple[Piece, ...]:
+            try:
+                return tuple(
+                    self._seal_one(transfers, saved, checkpoint, desk.rank)
+                    for desk, saved in zip(self.desks, saves, strict=True)
+                )
+            finally:
+                for saved in saves:
+                    if saved.size is None:
+                        disk.remove_tree(saved.path)
+                    else:
+                        self._slots.give_back(saved.path)
+
+        plan = self._assignment.restore
+        try:
+            self._pieces = plan.pieces if plan and checkpoint == self._origin else await self._transfer(seal)
+            self._sealed = checkpoint
+        except (CheckpointError, OSError) as error:
+            self._failure = Failure(checkpoint, f"on {self._node}, {explain(error)}")
+
+    def _seal_one(self, transfers: Transfers, saved: Saved, checkpoint: CheckpointId, rank: int) -> Piece:
+        world_size, pool = self._assignment.world_size, piece_name(rank)
+        if saved.size is not None:
+            return transfers.seal_state(saved.path, saved.size, checkpoint, rank, world_size)
+        slot = self._slots.take(pool, PIECE_SLOTS) or self._slots.take_new(pool)
+        return transfers.seal_files(slot, saved.path, checkpoint, rank, world_size)
+
+    async def _keep_parity(self, checkpoint: CheckpointId, guard: Guard) -> None:
+        while self._guarded != checkpoint:
+            try:
+                await self._transfer(lambda each: each.keep_parity(checkpoint, self._assignment.world_size, guard))
+                self._guarded = checkpoint
+            except UnreachableError:
+                # Whether the peer is lost is for the heartbeat to say.
+                await asyncio.sleep(_NETWORK_RETRY)
+            except (CheckpointError, OSError) as error:
+                self._failure = Failure(checkpoint, f"on {self._node}, {explain(error)}")
+                return
+
+    async def _flush(self, flush: Flush) -> None:
+        assert self._assignment.vault
+        vault = Vault(self._assignment.vault, self._shelf.job)
+        try:
+            await self._transfer(lambda each: each.flush(flush.checkpoint, self._assignment.ranks, vault))
+            self._flushed, self._flush_error = flush, None
+        except (CheckpointError, OSError) as error:
+            self._flushed, self._flush_error = flush, f"on {self._node}, {explain(error)}"
+
+    async def _tidy(self) -> None:
+        limits = {piece_name(rank): PIECE_SLOTS for rank in self._assignment.ranks}
+        limits |= {parity_pool(index): PARITY_SLOTS for index in range(self._parity_chunks)}
+        with suppress(CheckpointError, OSError):
+            await in_thread(lambda: self._slots.tidy(limits))
+
+    async def _transfer(self, work: Callable[[Transfers], Result]) -> Result:
+        network = PeerNetwork(self._shelf.job, self._client, max(5.0, self._assignment.heartbeat_timeout))
+
+        def run() -> Result:
+            try:
+                return work(Transfers(self._node, self._slots, network))
+            finally:
+                network.close()
+
+        try:
+            return await in_thread(run)
+        finally:
+            network.abort()
+            for desk in self.desks:
+                desk.wake()
+
+    def _start(self, role: str, work: Coroutine[Any, Any, None] | None) -> None:
+        if earlier := self._tasks.pop(role, None):
+            earlier.cancel()
+        if work:
+            self._tasks[role] = spawn(work, self._changed)

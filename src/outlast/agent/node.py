@@ -1,0 +1,162 @@
+"""The agent: it listens, obeys the newest controller, and reports."""
+
+import asyncio
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from outlast import disk
+from outlast.agent.attempt import Attempt
+from outlast.agent.bulk import BulkServer
+from outlast.agent.tasks import in_thread, spawn
+from outlast.agent.worker import Worker
+from outlast.errors import OutlastError, explain
+from outlast.format.identity import CheckpointId
+from outlast.store.shelf import Shelf
+from outlast.store.vault import Vault
+from outlast.wire import frames, tls
+from outlast.wire.control import AttemptReport, Command, Order, Report, Stock, Survey
+from outlast.wire.launch import AgentConfig, node_log
+from outlast.wire.link import Link, read_message, wait_for
+from outlast.wire.requests import Control, Fetch, Inspect, Lead, Peek, Request
+
+_IDLE_TICK = 1.0
+_HANDSHAKE_PATIENCE = 10.0
+
+
+class Node:
+    def __init__(self, config: AgentConfig) -> None:
+        self._config = config
+        self._shelf = Shelf(Path(config.scratch), config.job)
+        self._shelf.sealed.mkdir(exist_ok=True)
+        self._client = tls.context(Path(config.identity))
+        self._bulk = BulkServer(config.host, self._shelf)
+        self._wake = asyncio.Event()
+        self._control = Link(Order, _IDLE_TICK, self._wake.set)
+        self._epoch = 0
+        self._report = Report(secrets.token_hex(8), os.getpid(), config.scratch)
+        self._attempt: Attempt | None = None
+        self._last_serial = 0
+        self._startup: Worker | None = None
+        self._stock: Stock | None = None
+        self._survey: Survey | None = None
+        self._surveying: asyncio.Task[None] | None = None
+        self._obsolete_before: CheckpointId | None = None
+
+    async def run(self) -> str:
+        """Returns the reason for ending."""
+        server = await asyncio.start_server(
+            self._serve,
+            self._config.host,
+            0,
+            ssl=tls.context(Path(self._config.identity), server=True),
+            ssl_handshake_timeout=_HANDSHAKE_PATIENCE,
+            backlog=1024,
+        )
+        serving = spawn(self._bulk.serve(), self._wake.set)
+        announce, scratch = Path(self._config.announce), os.open(self._shelf.sealed, os.O_RDONLY)
+        disk.write(announce, b"%d" % server.sockets[0].getsockname()[1], sync=False)
+        while not serving.done():
+            # Checked before every report, so that a worker's trouble with a dead disk is never its own fault.
+            if not _still_there(self._shelf.sealed, scratch):
+                return f"the scratch folder {self._shelf.root} is gone"
+            if not self._control.connected and not announce.exists():
+                return "the job directory is gone"
+            self._advance(self._control.received)
+            self._control.send(self._report)
+            await wait_for(self._wake, self._attempt.tick if self._attempt else _IDLE_TICK)
+        return "the bulk server stopped"
+
+    def _advance(self, order: Order | None) -> None:
+        if order is None:
+            return
+        ready, startup_error = self._start_up(order.startup)
+        attempt = self._advance_attempt(order)
+        if not self._attempt and ready:
+            self._tend_scratch(order)
+        stock = self._stock if order.survey else None
+        self._report = replace(self._report, ready=ready, startup_error=startup_error, stock=stock, attempt=attempt)
+
+    def _start_up(self, command: Command | None) -> tuple[bool, str | None]:
+        if self._report.ready or not command:
+            return True, None
+        if not self._startup:
+            log = node_log(Path(self._config.logs), self._config.node)
+            command = replace(command, env=command.env | {"OUTLAST_NODE": self._config.node})
+            self._startup = Worker(0, command, (log, log), self._wake.set, spares_daemons=True)
+        ended = self._startup.exit
+        return bool(ended and not ended.code), f"exit code {ended.code}" if ended and ended.code else None
+
+    def _advance_attempt(self, order: Order) -> AttemptReport | None:
+        if self._attempt and self._attempt.serial != order.serial and self._attempt.closed:
+            self._attempt = None
+        if not self._attempt and order.assignment and order.serial > self._last_serial:
+            self._attempt = Attempt(self._config, order.assignment, self._shelf, self._client, self._wake.set)
+        if self._attempt:
+            self._last_serial = self._attempt.serial
+            return self._attempt.advance(order, self._control.confirmed_at)
+        # An attempt whose assignment never arrived has started nothing here, and now never will.
+        self._last_serial = max(self._last_serial, order.serial)
+        return AttemptReport(order.serial, closed=True) if order.serial else None
+
+    def _tend_scratch(self, order: Order) -> None:
+        if order.survey and order.survey != self._survey:
+            self._survey = order.survey
+            if self._surveying:
+                self._surveying.cancel()
+            self._surveying = spawn(self._take_stock(order.survey), self._wake.set)
+        if (limit := order.obsolete_before) and limit != self._obsolete_before:
+            self._obsolete_before = limit
+            in_thread(lambda: self._shelf.discard(lambda checkpoint, _: checkpoint < limit))
+
+    async def _take_stock(self, survey: Survey) -> None:
+        def look() -> Stock:
+            labels = self._shelf.inspect(verify=False).labels
+            manifests, unreadable = {}, []
+            damaged: dict[CheckpointId, str] = {}
+            for name, location in survey.vaults.items():
+                try:
+                    found, damage = Vault(location, self._config.job).survey()
+                    manifests[name] = tuple(found)
+                    damaged |= damage
+                except (OutlastError, OSError) as error:
+                    unreadable.append(explain(error))
+            protected = self._shelf.last_protected()
+            return Stock(survey.token, labels, protected, manifests, (*damaged.items(),), (*unreadable,))
+
+        self._stock = await in_thread(look)
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            with suppress(OSError, asyncio.CancelledError):
+                while await self._answer(await read_message(reader, Request), reader, writer):
+                    await writer.drain()
+        finally:
+            writer.close()
+
+    async def _answer(self, request: Request, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> bool:
+        """Whether the connection takes another request."""
+        match request:
+            case Control(epoch, beat) if epoch >= self._epoch:
+                self._epoch, self._control.beat = epoch, beat
+                await self._control.answer(reader, writer)
+            case Lead(serial, leader) if self._attempt and self._attempt.serial == serial and not self._attempt.closing:
+                self._attempt.leader_name = leader
+                await self._attempt.leader_link.answer(reader, writer)
+            case Peek():
+                writer.write(frames.encode(self._report))
+            case Inspect(verify):
+                writer.write(frames.encode(await in_thread(lambda: self._shelf.inspect(verify=verify))))
+            case Fetch():
+                writer.write(frames.encode(self._bulk.issue(request)))
+        return isinstance(request, Peek | Inspect | Fetch)
+
+
+def _still_there(path: Path, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(descriptor))
+    except OSError:
+        return False

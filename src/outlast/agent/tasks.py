@@ -1,0 +1,40 @@
+"""Work that goes on beside the agent's main loop."""
+
+import asyncio
+import os
+import threading
+import traceback
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+Result = TypeVar("Result")
+
+
+def in_thread(work: Callable[[], Result]) -> "asyncio.Future[Result]":
+    """A daemon thread of its own: work stuck on a dead file system must hold up neither other work nor exit."""
+    outcome: Future[Result] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(outcome)
+
+
+def spawn(work: Coroutine[Any, Any, None], when_done: Callable[[], None]) -> "asyncio.Task[None]":
+    """An error that nothing expected ends the agent: a lost node is recovered from, a stuck one is not."""
+
+    def finish(task: "asyncio.Task[None]") -> None:
+        if not task.cancelled() and (error := task.exception()):
+            traceback.print_exception(error)
+            os._exit(1)
+        when_done()
+
+    task = asyncio.create_task(work)
+    task.add_done_callback(finish)
+    return task

@@ -1,0 +1,129 @@
+"""The agent's handle on one command, which runs under a keeper."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from outlast import processes
+from outlast.errors import explain
+from outlast.wire.control import Command, WorkerExit
+
+_KEEPER = str(Path(__file__).with_name("keeper.py"))
+_LEFTOVER_GRACE = 2.0
+"""For helpers that finish just after a successful worker, such as the far end of its output pipe."""
+_OF_AN_ENCLOSING_JOB = ("OUTLAST_RESTORE_DIR", "OUTLAST_RESTORE_STEP", "OUTLAST_EVERY_STEPS")
+
+
+class Worker:
+    def __init__(
+        self,
+        rank: int,
+        command: Command,
+        logs: tuple[Path, Path],
+        changed: Callable[[], None],
+        *,
+        spares_daemons: bool = False,
+    ) -> None:
+        """With `spares_daemons`, what a successful command leaves running lives as long as the agent."""
+        self.rank, self._changed = rank, changed
+        self.exit: WorkerExit | None = None
+        self.gone = False
+        """It is dead, and so is all that it started."""
+        self._pid: int | None = None
+        self._frozen_since: float | None = None
+        self._grace = float("inf")
+        self._oom_kills = _oom_kills()
+        self._channel, theirs = socket.socketpair()
+        self._channel.setblocking(False)
+        env = {name: value for name, value in os.environ.items() if name not in _OF_AN_ENCLOSING_JOB}
+        logs[0].parent.mkdir(parents=True, exist_ok=True)
+        with theirs, logs[0].open("ab") as out, logs[1].open("ab") as err:
+            try:
+                self._keeper = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-I",
+                        "-S",
+                        _KEEPER,
+                        "inf" if spares_daemons else str(_LEFTOVER_GRACE),
+                        *command.argv,
+                    ],
+                    stdin=theirs.fileno(),
+                    stdout=out,
+                    stderr=err,
+                    cwd=command.workdir,
+                    env={"PYTHONUNBUFFERED": "1"} | env | {"PWD": command.workdir} | command.env,
+                )
+            except OSError as error:
+                err.write(f"cannot start the command: {explain(error)}\n".encode())
+                self._channel.close()
+                self._ended(127, "not_started")
+                self.gone = True
+                return
+        self._watching = asyncio.create_task(self._watch())
+
+    def renew(self, deadline: float) -> None:
+        self._tell(f"lease {deadline}")
+
+    def stop(self, grace: float) -> None:
+        if grace < self._grace:
+            self._grace = grace
+            self._tell(f"stop {grace}")
+            # The keeper may have been frozen along with its worker.
+            if not self.gone:
+                self._keeper.send_signal(signal.SIGCONT)
+
+    def frozen_for(self, now: float) -> float:
+        """How long some process of this worker has been stopped by a signal."""
+        tree = [self._pid, *processes.descendants(self._pid)] if self._pid and not self.exit else []
+        if not any(map(processes.is_frozen, tree)):
+            self._frozen_since = None
+            return 0
+        self._frozen_since = self._frozen_since or now
+        return now - self._frozen_since
+
+    def _tell(self, line: str) -> None:
+        with suppress(OSError):
+            self._channel.send(f"{line}\n".encode())
+
+    async def _watch(self) -> None:
+        loop, pending = asyncio.get_running_loop(), b""
+        with self._channel, suppress(ConnectionError):
+            while data := await loop.sock_recv(self._channel, 4096):
+                *lines, pending = (pending + data).split(b"\n")
+                for word, *values in (line.decode().split() for line in lines):
+                    if word == "pid":
+                        self._pid = int(values[0])
+                    else:
+                        self._ended(int(values[0]), values[1])
+        self._keeper.wait()
+        if not self.exit:
+            # Someone killed the keeper. That kills the worker, but not the worker's children.
+            with suppress(ProcessLookupError, PermissionError):
+                if self._pid:
+                    os.killpg(self._pid, signal.SIGKILL)
+            self._ended(-signal.SIGKILL, "itself")
+        self.gone = True
+        self._changed()
+
+    def _ended(self, code: int, how: Any) -> None:
+        killed = code in (-signal.SIGKILL, 128 + signal.SIGKILL)
+        if how == "itself" and killed and _oom_kills() > self._oom_kills:
+            how = "out_of_memory"
+        self.exit = WorkerExit(self.rank, code, time.time(), how)
+        self._changed()
+
+
+def _oom_kills() -> int:
+    with suppress(OSError, ValueError):
+        words = Path("/proc/vmstat").read_text().split()
+        return int(words[words.index("oom_kill") + 1])
+    return 0

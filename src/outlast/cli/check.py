@@ -1,0 +1,159 @@
+"""check."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import click
+
+from outlast.backends.local import default_scratch
+from outlast.cli.options import JobArguments, job_command
+from outlast.cli.output import json_option, plain, print_json, print_table
+from outlast.control import job as jobs
+from outlast.control import lifecycle
+from outlast.control.rollback import StartingPoint
+from outlast.control.state import State
+from outlast.errors import Exit, UsageError
+from outlast.journal.names import vault_of
+from outlast.spec.changes import changes
+from outlast.spec.model import Spec
+from outlast.store.placement import data_chunks, group_positions, losses_survived
+from outlast.store.shelf import PARITY_SLOTS, PIECE_SLOTS
+from outlast.units import format_size, plural
+
+_SIGNS_OF_SAVING = (b"Checkpointer", b"OUTLAST_SAVE_DIR")
+
+
+@job_command("check")
+@json_option
+def check(arguments: JobArguments, as_json: bool) -> int:
+    """Say what would be protected and how, without running the job."""
+    spec, directory = arguments.spec, arguments.directory
+    state = jobs.read(directory)[0] if directory.exists() and not arguments.fresh else None
+    if arguments.start_from is not None:
+        start = StartingPoint.parse(arguments.start_from, directory, fresh=arguments.fresh)
+        if state:
+            start.find_in(directory, state)
+    if obstacles := lifecycle.obstacles(spec) + (lifecycle.conflicts(directory, state, spec) if state else []):
+        raise UsageError("\n".join(obstacles))
+    found = _assess(arguments, state)
+    if as_json:
+        print_json(found)
+        return Exit.FINISHED
+    scratch, redundancy = found["scratch"], found["redundancy"]
+    needed = (
+        f" ({format_size(scratch['needed_bytes'])} at the last checkpoint's size)" if scratch["needed_bytes"] else ""
+    )
+    click.echo(f"{plain(spec.name)}: {plain(spec.command_line)}")
+    rows = [
+        ["start", found["start"]],
+        *(["changed", change] for change in found["changes"]),
+        [
+            "machines",
+            f"{plural(spec.nodes, 'node')}, {plural(spec.spares, 'spare')} and {plural(spec.world_size, 'rank')}, on the {spec.backend} back end",
+        ],
+        ["checkpoints", _cadence(spec)],
+        ["redundancy", redundancy["summary"]],
+        ["durable", f"the newest {spec.checkpoint.keep}, in {found['durable']}" if found["durable"] else "none"],
+        [
+            "scratch",
+            f"{scratch['factor']:.2g} times a node's state on each node{needed}; {format_size(scratch['free_bytes'])} free in {scratch['path']}",
+        ],
+        ["survives", "; ".join(found["survives"])],
+        *(["not safe", line] for line in found["unprotected"]),
+        *(["warning", line] for line in found["warnings"]),
+    ]
+    print_table(rows, "  ")
+    return Exit.FINISHED
+
+
+def _assess(arguments: JobArguments, state: State | None) -> dict[str, Any]:
+    spec, directory = arguments.spec, arguments.directory
+    job_id = state.id if state else "JOB-ID"
+    vault, losses = vault_of(spec, job_id), losses_survived(spec.redundancy)
+    groups = group_positions([str(node) for node in range(spec.nodes)], spec.redundancy)
+    smallest = min(map(len, groups), default=0)
+    overhead = losses / data_chunks(spec.redundancy, smallest) if groups else 0
+
+    root = Path(spec.checkpoint.scratch or default_scratch())
+    free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
+    factor = PIECE_SLOTS + PARITY_SLOTS * overhead
+    size = max((mark.size for mark in state.marks.values()), default=0) if state else 0
+    warnings = jobs.backend_of(directory, job_id, spec).remarks()
+    if size * factor > free:
+        warnings.append(f"the local nodes share {root}, and together need more than is free there")
+    if not (state and state.marks) and not _seems_to_save(spec):
+        warnings.append(
+            "the files in the command mention neither outlast.Checkpointer nor $OUTLAST_SAVE_DIR. "
+            "Unless code that they load does, nothing checkpoints it, and every restart begins from zero"
+        )
+
+    survives, unprotected = ["a crash or hang of the job", "the death of any outlast process"], []
+    if groups:
+        survives.append(f"the loss of {plural(losses, 'node')} of each group, disk and all")
+    if vault:
+        survives.append("the loss of every node")
+    else:
+        lost = f"more than {plural(losses, 'node')} of a group at once" if groups else "any node's disk"
+        unprotected.append(f"losing {lost}: the job would stop with exit code 4, as there is no durable copy")
+    unprotected.append("work since the last checkpoint, and files that the job writes outside it")
+    return {
+        "name": spec.name,
+        "start": _start(arguments, state),
+        "changes": changes(state.spec, spec) if state else [],
+        "backend": spec.backend,
+        "nodes": spec.nodes,
+        "spares": spec.spares,
+        "world_size": spec.world_size,
+        "every": str(spec.checkpoint.every),
+        "redundancy": {"scheme": spec.redundancy, "groups": groups, "summary": _redundancy(spec, groups, overhead)},
+        "durable": directory.vault(vault) if vault else None,
+        "scratch": {
+            "path": str(root),
+            "factor": factor,
+            "needed_bytes": round(size * factor / spec.nodes) or None,
+            "free_bytes": free,
+        },
+        "survives": survives,
+        "unprotected": unprotected,
+        "warnings": warnings,
+    }
+
+
+def _start(arguments: JobArguments, state: State | None) -> str:
+    if arguments.start_from:
+        return f"from step {arguments.start_from}"
+    if state and state.outcome in ("finished", "cancelled"):
+        return f"not at all: the job is {state.outcome}"
+    newest = state.newest("local") if state else None
+    return f"from the checkpoint at step {newest.step}" if newest else "from zero"
+
+
+def _cadence(spec: Spec) -> str:
+    words = {"auto": "at Daly's interval, from the measured cost of a save", "never": "only when asked for"}
+    return words.get(spec.checkpoint.every.kind, f"every {spec.checkpoint.every}")
+
+
+def _redundancy(spec: Spec, groups: list[list[int]], overhead: float) -> str:
+    if not groups:
+        return "none"
+    summary = f"{spec.redundancy} in {plural(len(groups), 'group')} of up to {max(map(len, groups))} nodes, adding {overhead:.0%}"
+    if losses_survived(spec.redundancy) > 1:
+        from outlast.store.kernels import best_kernel
+
+        summary += f", computed by {best_kernel().name}"
+    return summary
+
+
+def _seems_to_save(spec: Spec) -> bool:
+    if any(sign.decode() in spec.command_line for sign in _SIGNS_OF_SAVING):
+        return True
+    for word in spec.command.split() if isinstance(spec.command, str) else spec.command:
+        path = Path(spec.workdir, word.strip("'\""))
+        if os.path.isfile(path) and os.access(path, os.R_OK):  # noqa: PTH113 (Path.is_file raises on long words)
+            with path.open("rb") as file:
+                head = file.read(1 << 24)
+            if any(sign in head for sign in _SIGNS_OF_SAVING):
+                return True
+    return False

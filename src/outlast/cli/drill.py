@@ -1,0 +1,73 @@
+"""drill."""
+
+import signal
+import tempfile
+from pathlib import Path
+
+import click
+
+from outlast import disk
+from outlast.cli.console import Console
+from outlast.cli.options import JobArguments, job_command
+from outlast.cli.output import json_option, plain, print_json, say
+from outlast.control import lifecycle
+from outlast.drill.drill import Drill
+from outlast.errors import Exit, UsageError
+from outlast.units import plural
+
+
+@job_command("drill")
+@click.option(
+    "--compare", "patterns", metavar="GLOB", multiple=True, help="Result files, within the working directory."
+)
+@json_option
+def drill(arguments: JobArguments, patterns: tuple[str, ...], as_json: bool) -> int:
+    """Run a job unbroken and with faults, and compare the results."""
+    spec = arguments.spec
+    patterns = tuple(pattern.removeprefix(f"{spec.workdir}/") for pattern in patterns or spec.outputs)
+    mistakes = lifecycle.obstacles(spec)
+    if not patterns:
+        mistakes.append("say which files hold the job's result: --compare 'out/*.npy'")
+    if any(Path(pattern).is_absolute() or ".." in Path(pattern).parts for pattern in patterns):
+        mistakes.append("--compare takes paths within the working directory: each run has its own copy of only that")
+    if arguments.start_from is not None:
+        mistakes.append("a drill always starts from zero, so it takes no --from")
+    if mistakes:
+        raise UsageError("\n".join(mistakes))
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    root = Path(tempfile.mkdtemp(prefix="outlast-drill-"))
+    try:
+        with Console(arguments.directory) as console:
+            findings = Drill(root, spec, arguments.directory.path, console).run(patterns)
+    except (KeyboardInterrupt, UsageError):
+        disk.remove_tree(root)
+        raise
+    different = [file for file in findings.files if file.difference]
+    if not different:
+        disk.remove_tree(root)
+    if as_json:
+        files = [
+            {"path": each.path, "identical": not each.difference, "difference": each.difference}
+            for each in findings.files
+        ]
+        print_json(
+            {
+                "identical": not different,
+                "faults": findings.faults,
+                "files": files,
+                "kept": str(root) if different else None,
+            }
+        )
+    else:
+        for file in findings.files:
+            click.echo(plain(f"{file.path}: {file.difference or 'identical'}"))
+    if different:
+        say(
+            f"The drill failed. Some state that the result depends on is not in the checkpoint, or the job is not repeatable. Both runs are in {root}."
+        )
+        return Exit.FAILED
+    say(
+        f"The drill passed: after {plural(len(findings.faults), 'fault')}, the result is bit-identical to an unbroken run's."
+    )
+    return Exit.FINISHED

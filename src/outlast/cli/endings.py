@@ -1,0 +1,56 @@
+"""The last words on a job that has ended: how, why, and what to type next."""
+
+from pathlib import Path
+
+from outlast import disk
+from outlast.cli.console import Console
+from outlast.control.state import State
+from outlast.errors import Exit
+from outlast.journal.directory import JobDirectory
+from outlast.units import format_duration, plural
+
+_TAIL_LINES = 20
+
+
+def report_ending(directory: JobDirectory, state: State, console: Console) -> int:
+    ending, name = state.ending, state.spec.name
+    assert ending and state.ended_at
+    if ending.outcome == "finished":
+        counts = {"interruption": state.total_interruptions, "failure": state.total_failures}
+        through = " and ".join(plural(count, noun) for noun, count in counts.items() if count)
+        console.say(
+            f"{name} finished in {format_duration(state.ended_at - state.created)}{through and f', through {through}'}."
+        )
+    elif ending.outcome == "cancelled":
+        console.say(f"{name} was cancelled.")
+    elif ending.outcome == "suspended":
+        level = next(
+            (each for each in ("durable", "protected", "local") if state.newest(each) == state.newest("local")), None
+        )
+        newest = state.newest("local")
+        saved = f"with step {newest.step} {level}" if newest else "with no checkpoint"
+        why = "" if ending.cause == "user" else f" ({ending.detail})"
+        console.say(
+            f"{name} is suspended{why}, {saved}. Continue with the same command, or `outlast resume {directory.handle}`."
+        )
+    else:
+        console.say(f"{name} failed: {ending.detail}.")
+    if ending.log:
+        _quote_log(directory.logs / ending.log, console)
+    if ending.exit_code == Exit.NO_USABLE_CHECKPOINT:
+        console.say(
+            "Nothing was started from zero. If the storage can be brought back, run the same command again; --fresh starts over."
+        )
+    elif ending.outcome == "failed":
+        console.say(
+            f"Once that is fixed, the same command carries on. `outlast events {directory.handle}` has the history."
+        )
+    return ending.exit_code
+
+
+def _quote_log(path: Path, console: Console) -> None:
+    """Both streams, because programs differ in where they complain."""
+    for each in (path.with_suffix(".out"), path) if path.suffix == ".err" else (path,):
+        if lines := disk.tail(each, _TAIL_LINES):
+            console.say(f"The end of {each}:")
+            console.quote(lines)

@@ -1,0 +1,184 @@
+"""run, submit and resume."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import click
+
+from outlast import disk
+from outlast.backends.base import Request
+from outlast.cli.console import Console
+from outlast.cli.endings import report_ending
+from outlast.cli.options import JobArguments, job_command
+from outlast.cli.output import json_option, print_json
+from outlast.control import job as jobs
+from outlast.control import lifecycle
+from outlast.control.job import HeldJob
+from outlast.control.loop import Controller
+from outlast.control.rollback import StartingPoint
+from outlast.control.state import State
+from outlast.control.status import status
+from outlast.errors import Exit, JobHeldError, OutlastError, UsageError
+from outlast.journal import directory as directories
+from outlast.journal import log
+from outlast.journal.directory import JobDirectory
+from outlast.spec.load import default_name, program_name
+from outlast.spec.model import Spec
+from outlast.units import plural
+
+
+@job_command("run")
+def run(arguments: JobArguments) -> int:
+    """Run a job until it is done. The same line again resumes it."""
+    with Console(arguments.directory) as console, _take(arguments, console) as job:
+        return _drive(job, console, relaying=True)
+
+
+@job_command("submit")
+@click.option("--dry-run", is_flag=True, help="Print what the back end would be asked for, and stop.")
+@json_option
+def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
+    """Start a job and leave it to run on its own."""
+    spec, directory = arguments.spec, arguments.directory
+    if dry_run:
+        rendered = jobs.backend_of(directory, "JOB-ID", spec).render(Request(spec.name, 1, spec.nodes + spec.spares))
+        text = f"{rendered}\n# on each of {plural(spec.world_size, 'rank')}, in {spec.workdir}:\n{spec.command_line}"
+        if as_json:
+            print_json({"request": text})
+        else:
+            click.echo(text)
+        return Exit.FINISHED
+    with Console(directory) as console:
+        with _take(arguments, console) as job:
+            pass
+        code = _detach(job, console)
+    if as_json:
+        print_json(status(directory))
+    return code
+
+
+@click.command("resume")
+@click.argument("names", nargs=-1, metavar="[JOB]...")
+@click.option("--foreground", is_flag=True, help="Stay with the job until it ends, as `run` does.")
+def resume(names: tuple[str, ...], foreground: bool) -> int:
+    """Carry on with jobs that are suspended, failed, or without a controller."""
+    worst = 0
+    for directory in [directories.find(name) for name in names or [None]]:
+        with Console(directory) as console:
+            try:
+                job = HeldJob(directory, console)
+            except JobHeldError as error:
+                if foreground:
+                    raise
+                console.say(f"Nothing to resume: {error}")
+                continue
+            with job:
+                job.load()
+                if job.state.outcome != "finished":
+                    _require_no_obstacles(job.state.spec)
+                lifecycle.begin(job, job.state.spec)
+                code = _drive(job, console, relaying=True) if foreground else None
+            worst = max(worst, _detach(job, console) if code is None else code)
+    return worst
+
+
+@click.command("_control", hidden=True)
+@click.argument("folder", type=Path)
+@click.option("--stall", type=(int, int), multiple=True)
+def control(folder: Path, stall: tuple[tuple[int, int], ...]) -> int:
+    """The controller of a job that has been readied by another command."""
+    directory = JobDirectory(folder)
+    with Console(directory) as console, HeldJob(directory, console) as job:
+        job.load()
+        return _drive(job, console, relaying=False, stalls=dict(stall))
+
+
+def _require_no_obstacles(spec: Spec) -> None:
+    if obstacles := lifecycle.obstacles(spec):
+        raise UsageError("\n".join(obstacles))
+
+
+@contextmanager
+def _take(arguments: JobArguments, console: Console) -> Iterator[HeldJob]:
+    spec, directory = arguments.spec, arguments.directory
+    _require_no_obstacles(spec)
+    directory.require_own()
+    start = (
+        StartingPoint.parse(arguments.start_from, directory, fresh=arguments.fresh)
+        if arguments.start_from is not None
+        else None
+    )
+    if not directory.exists() and spec.name == default_name(spec.command, spec.env):
+        _mention_unfinished_twins(spec, console)
+    with HeldJob(directory, console) as job:
+        lifecycle.begin(job, spec, fresh=arguments.fresh, start=start)
+        yield job
+
+
+def _mention_unfinished_twins(spec: Spec, console: Console) -> None:
+    """A changed argument makes a new job, which would otherwise start from zero without a word."""
+    for other in directories.jobs_in(Path.cwd() / directories.HOME):
+        with suppress(OutlastError):
+            state, _ = jobs.read(other)
+            same = program_name(state.spec.command) == program_name(spec.command)
+            if same and state.outcome not in ("finished", "cancelled"):
+                console.say(
+                    f"This is a new job, {spec.name}, which starts from zero. {state.spec.name} is unfinished: continue it "
+                    f"with `outlast resume {other.handle}`, or add `--name {other.handle}` to do so with this command."
+                )
+
+
+def _drive(job: HeldJob, console: Console, *, relaying: bool, stalls: dict[int, int] | None = None) -> int:
+    state = job.state
+    if state.ending and state.outcome:
+        return state.ending.exit_code
+    if relaying:
+        console.relay_from(state)
+    if state.attempt and state.attempt.launch:
+        console.say(f"Adopting attempt {state.attempts} of {state.spec.name}, which had no controller.")
+    else:
+        spares = f" and {plural(state.spec.spares, 'spare')}" if state.spec.spares else ""
+        verb = "Resuming" if state.attempts else "Starting"
+        console.say(f"{verb} {state.spec.name} on {plural(state.spec.nodes, 'node')}{spares}.")
+    Controller(job, stalls).run()
+    return report_ending(job.directory, job.state, console)
+
+
+def _detach(job: HeldJob, console: Console) -> int:
+    """Hand the job to a controller of its own, and stay until it is known to have got going."""
+    before, directory = job.state, job.directory
+    if before.ending and before.outcome:
+        return before.ending.exit_code
+    controller = lifecycle.detach(directory)
+    while True:
+        exited, (state, _) = controller.poll() is not None, jobs.read(directory)
+        if exited or (state.epoch > job.lease.epoch and _has_got_going(state, before)):
+            break
+        time.sleep(0.05)
+    for entry in log.read(directory.journal):
+        if entry.seq > job.seq:
+            console.event(entry.event, state)
+    if exited and not state.outcome:
+        last_words = "\n".join(disk.tail(directory.controller_log, 5))
+        raise OutlastError(f"the job's controller ended at once:\n{last_words}")
+    if state.outcome and state.attempts == before.attempts:
+        return report_ending(directory, state, console)
+    console.say(
+        f"{state.spec.name} is on its own now. Look in with `outlast status {directory.handle}` or `outlast logs -f`."
+    )
+    return Exit.FINISHED
+
+
+def _has_got_going(state: State, before: State) -> bool:
+    if state.attempt and state.attempt.running_since is not None and not state.attempt.stop:
+        return not state.rollback and not (state.holding and state.holding.outdated)
+    after = state.spec.capacity.valid_after
+    deferred = not state.allocations and after is not None and after.at(state.created) > time.time()
+    queued = state.holding is not None and state.holding.state == "WAITING_FOR_RESOURCES"
+    return (
+        deferred
+        or queued
+        or (state.attempts > before.attempts and state.last_end != before.last_end and not state.attempt)
+    )

@@ -1,0 +1,72 @@
+"""The `outlast` command. A subcommand's module is imported only when it is used."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+import click
+
+from outlast import __version__
+from outlast.errors import Exit, OutlastError, explain
+
+_MODULES = {
+    "run": "launch",
+    "submit": "launch",
+    "check": "check",
+    "drill": "drill",
+    "list": "look",
+    "status": "look",
+    "logs": "logs",
+    "events": "look",
+    "suspend": "steer",
+    "resume": "launch",
+    "cancel": "steer",
+    "checkpoint": "checkpoint",
+    "_control": "launch",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        found = vars(import_module(f"outlast.cli.{_MODULES[cmd_name]}")).values()
+        return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not args[0].startswith("-") and not ctx.resilient_parsing:
+            from difflib import get_close_matches
+
+            guess = "".join(f" Did you mean {name}?" for name in get_close_matches(args[0], _MODULES, 1))
+            ctx.fail(f"No such command {args[0]!r}.{guess}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, message="outlast %(version)s")
+def outlast() -> None:
+    """Start a long job once and it finishes, whatever dies under it."""
+
+
+def main() -> NoReturn:
+    try:
+        code = outlast.main(prog_name="outlast", standalone_mode=False)
+        sys.stdout.flush()
+    except click.ClickException as error:
+        error.show()
+        code = Exit.USAGE
+    except click.Abort:
+        code = Exit.INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = Exit.FAILED
+    except (OutlastError, OSError) as error:
+        click.echo(f"outlast: {explain(error)}".replace("\n", "\n         "), err=True)
+        code = error.exit_code if isinstance(error, OutlastError) else Exit.FAILED
+    sys.exit(int(code or 0))

@@ -1,0 +1,54 @@
+"""suspend and cancel."""
+
+import time
+
+import click
+
+from outlast.cli.console import Console
+from outlast.cli.endings import report_ending
+from outlast.control import job as jobs
+from outlast.control import lifecycle
+from outlast.control.job import HeldJob
+from outlast.errors import JobHeldError
+from outlast.journal import directory as directories
+from outlast.journal import inbox, lease
+from outlast.journal.directory import JobDirectory
+from outlast.journal.events import Wish
+
+
+@click.command("suspend")
+@click.argument("names", nargs=-1, metavar="[JOB]...")
+def suspend(names: tuple[str, ...]) -> None:
+    """Save jobs and give their machines back."""
+    _end_all(names, "suspend")
+
+
+@click.command("cancel")
+@click.argument("names", nargs=-1, metavar="[JOB]...")
+def cancel(names: tuple[str, ...]) -> None:
+    """End jobs for good. Logs and durable checkpoints stay."""
+    _end_all(names, "cancel")
+
+
+def _end_all(names: tuple[str, ...], wish: Wish) -> None:
+    for directory in [directories.find(name) for name in names or [None]]:
+        with Console(directory) as console:
+            _end(directory, wish, console)
+            report_ending(directory, jobs.read(directory)[0], console)
+
+
+def _end(directory: JobDirectory, wish: Wish, console: Console) -> None:
+    """Ask whoever holds the job until it can be held here; by then there may be nothing left to do."""
+    asked = None
+    while True:
+        try:
+            with HeldJob(directory, console) as job:
+                job.load()
+                lifecycle.end(job, wish)
+                return
+        except JobHeldError:
+            found = lease.holder(directory.lease)
+            if found and found[0].epoch != asked:
+                asked = found[0].epoch
+                inbox.post(directory.inbox, asked, wish)
+            time.sleep(0.05)

@@ -1,0 +1,54 @@
+"""Writing state into the agent's slots, through mappings that are kept so that their pages stay warm."""
+
+import mmap
+import os
+from typing import Any
+
+from outlast import disk
+from outlast.client.encode import Encoder, aligned
+from outlast.format.contents import encode_index
+
+
+class Snapshot:
+    """A state that has been walked, but not copied."""
+
+    def __init__(self, state: Any) -> None:
+        self._encoder = Encoder()
+        head = encode_index(self._encoder.encode(state))
+        self._head = head.ljust(aligned(len(head)), b"\0")
+        self.size = len(self._head) + self._encoder.size
+
+    def copy_into(self, target: memoryview) -> None:
+        target[: len(self._head)] = self._head
+        self._encoder.copy_into(target[len(self._head) : self.size])
+
+
+class Mappings:
+    def __init__(self) -> None:
+        # By inode: slots are renamed as they go round. The open descriptor keeps the number from being reused.
+        self._mapped: dict[int, tuple[int, mmap.mmap]] = {}
+
+    def write(self, path: str, snapshot: Snapshot) -> None:
+        for inode, (descriptor, _) in list(self._mapped.items()):
+            if not os.fstat(descriptor).st_nlink:
+                self._unmap(inode)
+        descriptor = os.open(path, os.O_RDWR)
+        try:
+            disk.reserve(descriptor, snapshot.size)
+            inode = os.fstat(descriptor).st_ino
+            if inode not in self._mapped:
+                mapping = mmap.mmap(descriptor, snapshot.size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+                self._mapped[inode] = os.dup(descriptor), mapping
+            mapping = self._mapped[inode][1]
+            if len(mapping) < snapshot.size:
+                mapping.resize(snapshot.size)
+        finally:
+            os.close(descriptor)
+        snapshot.copy_into(memoryview(mapping))
+
+    def close(self) -> None:
+        for inode in list(self._mapped):
+            self._unmap(inode)
+
+    def _unmap(self, inode: int) -> None:
+        os.close(self._mapped.pop(inode)[0])

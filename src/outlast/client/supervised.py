@@ -1,0 +1,127 @@
+"""A Checkpointer's connection to the agent of its node."""
+
+import os
+import socket
+import time
+from fcntl import LOCK_EX, LOCK_UN, flock
+from pathlib import Path
+from typing import Any
+
+from outlast.client import decode
+from outlast.client.slots import Mappings, Snapshot
+from outlast.errors import CheckpointError, explain
+from outlast.format.sealed import SealedFile
+from outlast.units import format_size
+from outlast.wire import frames, worker
+from outlast.wire.board import (
+    HAS_ERROR,
+    LONGEST_STEP_NS,
+    NO_TARGET,
+    PASSED_ROUND,
+    ROUND,
+    STEP,
+    STEP_TIME_NS,
+    TARGET,
+    Board,
+)
+from outlast.wire.worker import Busy, Claim, Hello, Offer, Poll, Reply, Wait, WorkerRequest
+
+
+class Supervised:
+    def __init__(self, folder: Path, total_steps: int | None) -> None:
+        self.rank, self.world_size = int(os.environ["OUTLAST_RANK"]), int(os.environ["OUTLAST_WORLD_SIZE"])
+        self.every_steps = int(os.environ.get("OUTLAST_EVERY_STEPS", 0))
+        self._mappings = Mappings()
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        try:
+            with worker.socket_path(folder) as path:
+                self._socket.connect(path)
+            self._origin = self._ask(Hello(worker.PROTOCOL, total_steps))
+            self._board = Board(folder / "board")
+        except OSError as error:
+            self._socket.close()
+            raise CheckpointError(f"cannot reach outlast's agent on this node: {explain(error)}") from None
+        except CheckpointError:
+            self._socket.close()
+            raise
+        self._cells, self._lock = self._board.cells, self._board.descriptor
+
+    @property
+    def saved_step(self) -> int | None:
+        return self._origin.label.checkpoint.step if self._origin.label else None
+
+    def restore(self, state: Any, *, strict: bool) -> Any:
+        label, path = self._origin.label, self._origin.path
+        assert label and label.piece and path
+        if label.piece.kind != "state":
+            raise CheckpointError("this checkpoint holds files, not a Checkpointer's state: see $OUTLAST_RESTORE_DIR")
+        # Loading is no hang, however large the state.
+        self.busy(float(10**9))
+        try:
+            with SealedFile(Path(path)) as source:
+                source.seal.require(label.job, label.checkpoint, label.piece.name, label.piece)
+                return decode.restore(source, state, strict=strict)
+        finally:
+            self.busy(0)
+
+    def called_for(self, step: int) -> bool:
+        """Post the step, and say whether it is the one agreed on. This is the hot path of `due`."""
+        cells, now = self._cells, time.monotonic_ns()
+        if (before := cells[STEP_TIME_NS]) and now - before > cells[LONGEST_STEP_NS]:
+            cells[LONGEST_STEP_NS] = now - before
+        cells[STEP_TIME_NS] = now
+        if cells[HAS_ERROR]:
+            self._ask(Poll())
+        flock(self._lock, LOCK_EX)
+        cells[STEP] = step
+        round_number = cells[ROUND]
+        flock(self._lock, LOCK_UN)
+        if round_number == cells[PASSED_ROUND]:
+            return False
+        while (target := cells[TARGET]) == NO_TARGET:
+            # Waiting for the other nodes is no hang of this rank's.
+            cells[STEP_TIME_NS] = time.monotonic_ns()
+            time.sleep(0.0002)
+        if step < target:
+            return False
+        cells[PASSED_ROUND] = round_number
+        return True
+
+    def save(self, step: int, state: Any) -> None:
+        started = time.perf_counter()
+        snapshot = Snapshot(state)
+        slot = self._ask(Claim(step)).path
+        assert slot
+        try:
+            self._mappings.write(slot, snapshot)
+        except OSError as error:
+            raise CheckpointError(
+                f"step {step} was not saved: {format_size(snapshot.size)} would not go into scratch "
+                f"({explain(error)}). Make room in {Path(slot).parents[3]}, or set checkpoint.scratch."
+            ) from None
+        self._ask(Offer(step, snapshot.size, time.perf_counter() - started))
+
+    def wait(self) -> str | None:
+        return self._ask(Wait()).unprotected
+
+    def busy(self, seconds: float) -> None:
+        self._ask(Busy(seconds))
+
+    def close(self) -> None:
+        self._socket.close()
+        self._board.close()
+        self._mappings.close()
+
+    def _ask(self, request: WorkerRequest) -> Reply:
+        try:
+            reply: Reply = frames.exchange(self._socket, request, Reply)
+        except OSError as error:
+            raise CheckpointError(f"lost contact with outlast's agent: {explain(error)}") from None
+        except BaseException:
+            # The reply is still to come, and must not be taken for the answer to a later request.
+            self._socket.close()
+            raise
+        if reply.error:
+            raise CheckpointError(reply.error)
+        return reply

@@ -1,0 +1,1 @@
+"""The controller: state from events, a pure `decide`, and the loop that acts on it."""

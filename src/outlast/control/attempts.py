@@ -1,0 +1,141 @@
+"""Taking an attempt through its phases."""
+
+from outlast.control import blame, machines
+from outlast.control.observation import Observation
+from outlast.control.state import Attempt, State
+from outlast.errors import Exit
+from outlast.journal import events as ev
+from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS, AttemptStopping, Event
+from outlast.wire.control import AttemptReport, Phase, Source, TeamReport
+
+Reports = dict[str, AttemptReport]
+
+
+def advance(state: State, seen: Observation, now: float) -> list[Event]:
+    attempt = state.attempt
+    if not attempt:
+        return []
+    reports, team = seen.attempt_reports(state), seen.team(state)
+    if attempt.phase == Phase.CLOSE:
+        return _closing(state, attempt, seen, reports)
+    if broken := _broken(state, attempt, reports):
+        return [broken]
+    # An attempt that was adopted may have ended in any way meanwhile. Hear everyone before acting on it.
+    if len(reports) < len(attempt.plan.nodes) or not team:
+        return []
+    if attempt.phase == Phase.PREPARE:
+        return _preparing(state, attempt, reports, team)
+    if attempt.phase == Phase.RUN:
+        return _starting(state, attempt, reports, team, now) or _running(state, attempt, reports, team, now)
+    return _stopping(state, attempt, reports, team, now)
+
+
+def _broken(state: State, attempt: Attempt, reports: Reports) -> AttemptStopping | None:
+    """Reasons to close at once, with nothing more saved."""
+    if attempt.losses:
+        return AttemptStopping(Phase.CLOSE, attempt.losses[0].cause, blame.describe_losses(attempt.losses))
+    if state.ending and state.ending.abrupt:
+        return AttemptStopping(Phase.CLOSE, state.ending.cause, state.ending.detail)
+    if state.rollback not in (None, attempt.plan.origin) or (state.rollback and attempt.launch):
+        return AttemptStopping(Phase.CLOSE, "user", "a rollback")
+    if not attempt.launch and attempt.epoch != state.epoch:
+        return AttemptStopping(Phase.CLOSE, "controller_loss", "the controller ended while it was being prepared")
+    if attempt.phase == Phase.PREPARE and state.ending and not attempt.plan.salvage:
+        return AttemptStopping(Phase.CLOSE, state.ending.cause, state.ending.detail)
+    if cut_off := blame.cut_off(reports):
+        return AttemptStopping(Phase.CLOSE, "node_loss", cut_off)
+    if any(report.closed for report in reports.values()):
+        return AttemptStopping(Phase.CLOSE, "controller_loss", "a node never got its assignment")
+    return None
+
+
+def _preparing(state: State, attempt: Attempt, reports: Reports, team: TeamReport) -> list[Event]:
+    for node, report in reports.items():
+        if report.restore_error and attempt.plan.origin:
+            return [AttemptStopping(Phase.CLOSE, "unusable_checkpoint", f"on {node}, {report.restore_error}")]
+        if report.restore_error:
+            detail = f"{node} cannot use its scratch. {report.restore_error}"
+            return [ev.JobEnding("failed", "setup", detail, Exit.FAILED, abrupt=True)]
+        if report.vault_error and not state.attempts:
+            detail = f"{node} cannot write to durable storage ({report.vault_error}). Fix that or checkpoint.durable"
+            return [ev.JobEnding("failed", "setup", detail, Exit.USAGE, abrupt=True)]
+        if report.vault_error and "durable" not in state.warnings:
+            return [ev.WarningRaised("durable", f"{node} cannot write to durable storage: {report.vault_error}")]
+    if any(report.sources is None for report in reports.values()):
+        return []
+    if attempt.plan.salvage:
+        return [AttemptStopping(Phase.FLUSH if attempt.plan.origin else Phase.CLOSE)]
+    sources: dict[Source, list[int]] = {}
+    for report in reports.values():
+        for rank, source in (report.sources or {}).items():
+            sources.setdefault(source, []).append(rank)
+    return [ev.AttemptLaunched(attempt.plan.attempt, team.master_port, {s: tuple(r) for s, r in sources.items()})]
+
+
+def _starting(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
+    """It counts as running once it could survive the next loss."""
+    ready = team.origin_guarded or any(report.exits for report in reports.values())
+    if attempt.running_since is not None or not ready or not all(report.started for report in reports.values()):
+        return []
+    assert attempt.launch
+    down = state.downtime
+    recovery = down is not None and down.cause in (*OWN_FAULTS, *MACHINE_FAULTS) and down.cause != "time_limit"
+    after, seconds = (down.detail, max(0.0, now - down.since)) if down else (None, 0.0)
+    return [
+        ev.AttemptRunning(attempt.plan.attempt, attempt.plan.origin, attempt.launch.sources, after, recovery, seconds)
+    ]
+
+
+def _running(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
+    if finishing := _finishing(state, reports):
+        return finishing
+    if failed := blame.failures(reports):
+        return [AttemptStopping(Phase.HALT, "job_error", blame.describe_exit(failed[0]), failed[0].rank)]
+    if team.hang:
+        return [AttemptStopping(Phase.HALT, "hang", f"rank {team.hung_rank} {team.hang}", team.hung_rank)]
+    if state.ending:
+        last_save = Phase.FLUSH if state.ending.outcome == "finished" else Phase.SAVE
+        return [AttemptStopping(last_save, state.ending.cause, state.ending.detail)]
+    if state.holding and state.holding.outdated:
+        return [AttemptStopping(Phase.SAVE, "user", "a change of settings")]
+    limit, since = state.spec.capacity.time_limit, state.holding.active_since if state.holding else None
+    if limit and since is not None and now >= since + limit - min(state.spec.restart.stop_grace, limit / 4):
+        return [AttemptStopping(Phase.SAVE, "time_limit", "the allocation's time limit")]
+    return []
+
+
+def _finishing(state: State, reports: Reports) -> list[Event]:
+    exits = [exit for report in reports.values() for exit in report.exits]
+    assert state.attempt
+    succeeded = len(exits) == state.attempt.plan.world_size and all((e.code, e.how) == (0, "itself") for e in exits)
+    if not succeeded or (state.ending and state.ending.outcome == "finished"):
+        return []
+    return [ev.JobEnding("finished", None, "", Exit.FINISHED)]
+
+
+def _stopping(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
+    restart, waited = state.spec.restart, now - attempt.phase_since
+    if attempt.phase == Phase.SAVE:
+        # Nothing has been signalled yet, so an exit of 0 still means done, unless the stop came from outside.
+        if attempt.stop and attempt.stop.cause in ("user", "time_limit") and (done := _finishing(state, reports)):
+            return done
+        if team.phase_done >= Phase.SAVE:
+            return [AttemptStopping(Phase.FLUSH)]
+        if waited >= restart.stop_grace:
+            late = ev.WarningRaised("last_save", "no last checkpoint came within restart.stop_grace")
+            return [*[late] * team.checkpointing, AttemptStopping(Phase.FLUSH)]
+    elif team.phase_done >= attempt.phase or (
+        attempt.phase == Phase.HALT and waited >= restart.stop_grace + 2 * restart.heartbeat_timeout
+    ):
+        return [AttemptStopping(Phase.CLOSE)]
+    return []
+
+
+def _closing(state: State, attempt: Attempt, seen: Observation, reports: Reports) -> list[Event]:
+    live = [node for node in attempt.plan.nodes if node in state.nodes]
+    if not all(node in reports and reports[node].closed for node in live) or not machines.are_fenced(state, seen):
+        return []
+    end = blame.verdict(attempt, reports, seen.team(state))
+    if end.cause == "unusable_checkpoint" and attempt.plan.origin and not state.ending:
+        return [ev.CheckpointPassedOver(attempt.plan.origin, end.detail), end]
+    return [end]

@@ -1,0 +1,72 @@
+"""The controller's mind. It does no I/O and reads no clock, so it can be run on any history.
+
+Nothing is done that the journal does not already call for: a decision either adds events, or names a
+back-end call that the state requires and the observation shows to be outstanding. With the agents' orders,
+which follow from the state as well, that is why a controller can die at any instant.
+"""
+
+from typing import NamedTuple
+
+from outlast.backends.base import Request
+from outlast.control import attempts, machines, policy, progress, starts
+from outlast.control.observation import Observation
+from outlast.control.state import State
+from outlast.journal.events import Event, JobEnded
+
+
+class Release(NamedTuple):
+    name: str
+
+
+class DiscardScratch(NamedTuple):
+    pass
+
+
+Call = Request | Release | DiscardScratch
+
+
+class Decision(NamedTuple):
+    events: list[Event]
+    call: Call | None = None
+
+
+def decide(state: State, seen: Observation, now: float) -> Decision:
+    """After the events are journaled and applied, ask again."""
+    if state.outcome:
+        return Decision([])
+    rules = (
+        progress.note,
+        machines.note,
+        policy.end_if_due,
+        attempts.advance,
+        machines.provide,
+        starts.plan,
+        _conclude,
+    )
+    for rule in rules:
+        if events := rule(state, seen, now):
+            return Decision(events)
+    return Decision([], _outstanding_call(state, seen))
+
+
+def _conclude(state: State, seen: Observation, now: float) -> list[Event]:
+    if state.ending and not state.holding and (seen.scratch_discarded or not _is_for_good(state)):
+        return [JobEnded(state.ending.outcome)]
+    return []
+
+
+def _outstanding_call(state: State, seen: Observation) -> Call | None:
+    if not state.holding:
+        return DiscardScratch() if _is_for_good(state) else None
+    asked = state.holding.request
+    if state.holding.abandoned:
+        return Release(asked.name)
+    # Only once the back end has been heard from: it may have the request already, or have ended it.
+    heard = seen.allocation and seen.allocation.name == asked.name and seen.allocation.state != "UNKNOWN"
+    if heard and not seen.current_allocation(state):
+        return Request(asked.name, asked.revision, asked.count, asked.prefer, asked.exclude)
+    return None
+
+
+def _is_for_good(state: State) -> bool:
+    return state.ending is not None and state.ending.outcome in ("finished", "cancelled")

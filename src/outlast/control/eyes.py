@@ -1,0 +1,130 @@
+"""The controller's contact with the world: a link to every agent, and a thread for the back end."""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from outlast.backends.base import Allocation, Backend, Request
+from outlast.control.decide import Call, Release
+from outlast.control.observation import Contact, Observation
+from outlast.control.state import State
+from outlast.errors import RefusedError, explain
+from outlast.wire.control import Address, Order, Report
+from outlast.wire.link import Link, beat_for, wait_for
+from outlast.wire.requests import Control
+
+
+class Agents:
+    def __init__(self, client: ssl.SSLContext, epoch: int, timeout: float, changed: Callable[[], None]) -> None:
+        self._client, self._timeout, self._changed = client, timeout, changed
+        self._hello = Control(epoch, beat_for(timeout))
+        self._links: dict[str, tuple[Address | None, Link[Report]]] = {}
+        self._listening_since = self._looked_at = time.monotonic()
+
+    def follow(self, state: State, allocation: Allocation | None) -> None:
+        """Dial every machine but the lost ones: to hang up on those is what lets their leases run out."""
+        wanted = {name: node.address for name, node in state.nodes.items()}
+        if allocation and state.holding and not state.holding.abandoned:
+            lost = set(state.holding.lost)
+            fresh = (each for each in allocation.machines if each.name not in lost and each.health != "gone")
+            wanted = {each.name: each.address for each in fresh if each.address} | wanted
+        members = set(state.attempt.plan.nodes if state.attempt else ())
+        for name, (address, link) in list(self._links.items()):
+            if wanted.get(name) != address or address is None:
+                link.close()
+                self._links[name] = None, link
+                if name in wanted or name not in members:
+                    del self._links[name]
+        for name in wanted.keys() - self._links.keys():
+            link = Link(Report, self._hello.beat, self._changed)
+            link.dial(wanted[name], self._client, self._hello, self._timeout / 2)
+            self._links[name] = wanted[name], link
+
+    def send(self, orders: dict[str, Order]) -> None:
+        for name, order in orders.items():
+            if name in self._links:
+                self._links[name][1].send(order)
+
+    def contacts(self) -> tuple[dict[str, Contact], float]:
+        now = time.monotonic()
+        # If this process was paused or starved, the silence was its own.
+        if now - self._looked_at > self._timeout / 3:
+            self._listening_since = now
+        self._looked_at = now
+        contacts = {
+            name: Contact(link.received, now - max(link.heard_at, self._listening_since))
+            for name, (_, link) in self._links.items()
+        }
+        return contacts, now - self._listening_since
+
+    @property
+    def missing(self) -> int:
+        return sum(not link.connected for address, link in self._links.values() if address)
+
+    def close(self) -> None:
+        for _, link in self._links.values():
+            link.close()
+
+
+class Provider:
+    """Makes the back end's calls one at a time, off the main loop, and polls it in between."""
+
+    def __init__(self, backend: Backend, changed: Callable[[], None]) -> None:
+        self._backend, self._changed = backend, changed
+        self.allocation: Allocation | None = None
+        self.refusal: str | None = None
+        self.trouble: str | None = None
+        self.scratch_discarded = False
+        self._name: str | None = None
+        self._call: Call | None = None
+        self._wake = asyncio.Event()
+
+    def want(self, name: str | None, call: Call | None) -> None:
+        if (name, call) != (self._name, self._call):
+            self._name, self._call = name, call
+            self._wake.set()
+
+    def look_now(self) -> None:
+        self._wake.set()
+
+    async def run(self) -> None:
+        """Raises RefusedError if even looking or giving back is refused: nothing can be done from here then."""
+        failures = 0
+        with ThreadPoolExecutor(1) as thread:
+            while True:
+                name, call, before = self._name, self._call, (self.allocation, self.trouble)
+                # Withdrawn while it runs: whether it is still wanted afterwards is for `decide` to say.
+                self._call = None
+                try:
+                    self.allocation = await asyncio.get_running_loop().run_in_executor(thread, self._act, name, call)
+                    failures, self.trouble = 0, None
+                except OSError as error:
+                    failures, self.trouble = failures + 1, explain(error)
+                if call or before != (self.allocation, self.trouble):
+                    self._call = None
+                    self._changed()
+                if failures:
+                    await asyncio.sleep(min(30.0, self._backend.poll_interval * 2 ** min(failures, 10)))
+                await wait_for(self._wake, self._backend.poll_interval)
+
+    def _act(self, name: str | None, call: Call | None) -> Allocation | None:
+        if isinstance(call, Request):
+            try:
+                self._backend.request(call)
+            except RefusedError as error:
+                self.refusal = str(error)
+        elif isinstance(call, Release):
+            self._backend.release(call.name)
+        elif call is not None:
+            self._backend.discard_scratch()
+            self.scratch_discarded = True
+        return self._backend.observe(name) if name else None
+
+
+def observe(agents: Agents, provider: Provider, backend: Backend) -> Observation:
+    contacts, listening_for = agents.contacts()
+    return Observation(
+        provider.allocation, contacts, listening_for, backend.elastic, provider.refusal, provider.scratch_discarded
+    )

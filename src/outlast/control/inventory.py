@@ -1,0 +1,73 @@
+"""A job's checkpoints as they are on the disks now, whatever the journal says."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from outlast.control.job import backend_of
+from outlast.control.state import State
+from outlast.control.status import ask_agents
+from outlast.errors import DamagedError, explain
+from outlast.format.identity import CheckpointId, Label
+from outlast.format.manifest import Manifest
+from outlast.journal.directory import JobDirectory
+from outlast.store.catalog import Entry, catalog
+from outlast.store.shelf import Shelf
+from outlast.store.vault import Vault
+from outlast.wire.requests import Inspect, Inspection
+
+
+class Damage(NamedTuple):
+    checkpoint: CheckpointId
+    where: str
+    message: str
+
+
+class Inventory(NamedTuple):
+    entries: dict[CheckpointId, Entry]
+    """Newest first, counting only what was found sound."""
+    times: dict[CheckpointId, float]
+    damage: list[Damage]
+    unreadable: list[str]
+
+
+def take(directory: JobDirectory, state: State, verify: Callable[[CheckpointId], bool] | None = None) -> Inventory:
+    """`verify` chooses the durable checkpoints whose every byte is read; with it, all of scratch is read too."""
+    damage: list[Damage] = []
+    unreadable: list[str] = []
+    inspections: dict[str, Inspection] = ask_agents(directory, state, Inspect(verify is not None), Inspection, None)
+    for node, scratch in backend_of(directory, state.id, state.spec).scratch_in_reach().items():
+        if node not in inspections:
+            inspections[node] = Shelf(scratch, state.id).inspect(verify=verify is not None)
+    labels: dict[str, tuple[Label, ...]] = {node: found.labels for node, found in inspections.items()}
+    for node, found in inspections.items():
+        damage += [Damage(checkpoint, node, message) for checkpoint, message in found.damage]
+
+    durable: dict[str, list[Manifest]] = {}
+    times = {mark.checkpoint: mark.time for mark in state.marks.values()}
+    for location in state.vaults:
+        try:
+            durable[location] = _sound(Vault(directory.vault(location), state.id), verify, damage)
+        except OSError as error:
+            unreadable.append(f"durable storage cannot be read: {explain(error)}")
+            continue
+        times |= {manifest.checkpoint: manifest.time for manifest in durable[location]}
+    return Inventory(catalog(labels, durable), times, damage, unreadable)
+
+
+def _sound(vault: Vault, verify: Callable[[CheckpointId], bool] | None, damage: list[Damage]) -> list[Manifest]:
+    manifests, bad = vault.survey()
+    found = [Damage(checkpoint, "durable storage", message) for checkpoint, message in bad.items()]
+    for manifest in manifests:
+        for piece in manifest.pieces if verify and verify(manifest.checkpoint) else ():
+            try:
+                for _ in vault.blocks(vault.seal_of(manifest.checkpoint, piece)):
+                    pass
+            except (DamagedError, FileNotFoundError) as error:
+                found.append(Damage(manifest.checkpoint, "durable storage", explain(error)))
+    if found:
+        # What a running job pruned while it was being read is gone, not damaged.
+        manifests, bad = vault.survey()
+        remaining = {*bad, *(manifest.checkpoint for manifest in manifests)}
+        damage += [each for each in found if each.checkpoint in remaining]
+    spoiled = {each.checkpoint for each in found}
+    return [manifest for manifest in manifests if manifest.checkpoint not in spoiled]

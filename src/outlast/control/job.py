@@ -1,0 +1,121 @@
+"""A job directory, opened for reading or, under its lease, for writing."""
+
+import os
+import socket
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Protocol, Self
+
+import msgspec
+from msgspec import Struct
+
+from outlast import __version__, disk
+from outlast.backends.base import Backend, Site
+from outlast.backends.registry import backend_for
+from outlast.control.state import State, apply
+from outlast.errors import JobHeldError
+from outlast.journal import log
+from outlast.journal.directory import JobDirectory
+from outlast.journal.events import ControllerStarted, Event
+from outlast.journal.lease import Lease
+from outlast.spec.model import Spec
+
+
+class Live(Struct, frozen=True):
+    """What changes too often to be journaled."""
+
+    step: int | None = None
+    total_steps: int | None = None
+    seconds_left: float | None = None
+
+
+class Snapshot(Struct, frozen=True):
+    """Saves readers the replay. It counts only while the journal ends where it says."""
+
+    written_by: str
+    position: log.Position
+    state: State
+    live: Live
+
+
+class Audience(Protocol):
+    """Whoever is watching. No call may block: the controller's heartbeat waits for it."""
+
+    def say(self, message: str) -> None: ...
+    def event(self, event: Event, state: State) -> None: ...
+    def progress(self, state: State, live: Live) -> None: ...
+
+
+def replay(directory: JobDirectory) -> tuple[State | None, int]:
+    state, seq = None, 0
+    for entry in log.read(directory.journal):
+        state, seq = apply(state, entry.event, entry.time), entry.seq
+    return state, seq
+
+
+def read(directory: JobDirectory) -> tuple[State, Live]:
+    snapshot = None
+    with suppress(OSError, msgspec.DecodeError):
+        snapshot = msgspec.json.decode(directory.snapshot.read_bytes(), type=Snapshot)
+    if snapshot and (snapshot.written_by, snapshot.position) == (__version__, log.position(directory.journal)):
+        return snapshot.state, snapshot.live
+    state, _ = replay(directory)
+    assert state
+    same_attempt = snapshot is not None and (snapshot.state.id, snapshot.state.serial) == (state.id, state.serial)
+    return state, snapshot.live if snapshot and same_attempt else Live()
+
+
+def backend_of(directory: JobDirectory, job_id: str, spec: Spec) -> Backend:
+    return backend_for(Site(job_id, spec, directory.machines, directory.identity, directory.logs, directory.witness))
+
+
+class HeldJob:
+    """The right to write a job's journal, until the `with` block ends."""
+
+    def __init__(self, directory: JobDirectory, audience: Audience) -> None:
+        self.directory, self.audience = directory, audience
+        try:
+            self.lease = Lease.acquire(directory.lease, audience.say)
+        except JobHeldError as error:
+            raise JobHeldError(
+                f"{error}. Watch it with `outlast status {directory.handle}`, or stop it with `outlast suspend`."
+            ) from None
+        self._state: State | None = None
+
+    def load(self) -> None:
+        follows = log.position(self.directory.journal).epoch
+        self._state, seq = replay(self.directory)
+        self._writer = log.Writer(self.directory.journal, self.lease.epoch, follows, seq)
+
+    @property
+    def exists(self) -> bool:
+        return self._state is not None
+
+    @property
+    def state(self) -> State:
+        assert self._state
+        return self._state
+
+    def record(self, events: Iterable[Event]) -> None:
+        for entry in self._writer.append(events, time.time()):
+            self._state = apply(self._state, entry.event, entry.time)
+            self.audience.event(entry.event, self._state)
+
+    def announce(self) -> None:
+        self.record([ControllerStarted(self.lease.epoch, socket.gethostname(), os.getpid())])
+
+    @property
+    def seq(self) -> int:
+        return self._writer.seq
+
+    def publish(self, live: Live) -> None:
+        snapshot = Snapshot(__version__, self._writer.position, self.state, live)
+        with suppress(OSError):
+            disk.write(self.directory.snapshot, msgspec.json.encode(snapshot), sync=False)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.lease.release()

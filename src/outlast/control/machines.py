@@ -1,0 +1,160 @@
+"""Keeping track of the job's machines, and asking for more or fewer."""
+
+from outlast.backends.base import Allocation, Machine
+from outlast.control import policy
+from outlast.control.observation import Observation
+from outlast.control.state import Holding, State
+from outlast.journal import events as ev
+from outlast.journal.events import Cause, Event
+from outlast.units import format_duration
+
+
+def note(state: State, seen: Observation, now: float) -> list[Event]:
+    holding = state.holding
+    if not holding:
+        return []
+    name = holding.request.name
+    absent = seen.allocation is not None and (seen.allocation.name, seen.allocation.state) == (name, "ABSENT")
+    if holding.abandoned and absent:
+        return [
+            *_lose(state, seen, list(_in_use(state)), "node_loss", "it was given back", now),
+            ev.AllocationReleased(name),
+        ]
+    if holding.abandoned:
+        return []
+    if absent and holding.state != "ABSENT":
+        gone = _lose(state, seen, list(state.nodes), "node_loss", "the back end no longer knows it", now)
+        return [*gone, ev.AllocationAbandoned(name)]
+    allocation = seen.current_allocation(state)
+    if allocation and allocation.state in ("FAILED", "SUSPENDED"):
+        names = [machine.name for machine in allocation.machines if machine.name not in holding.lost]
+        gone = _lose(state, seen, [*dict.fromkeys([*state.nodes, *names])], allocation.cause, allocation.reason, now)
+        return [ev.AllocationChanged(name, allocation.state, allocation.reason), *gone, ev.AllocationAbandoned(name)]
+    if allocation and allocation.state == "UNKNOWN":
+        allocation = None
+    if allocation and (allocation.state, allocation.reason) != (holding.state, holding.reason):
+        return [ev.AllocationChanged(name, allocation.state, allocation.reason)]
+    return _losses(state, seen, holding, allocation, now) or _arrivals(state, seen, holding, allocation)
+
+
+def provide(state: State, seen: Observation, now: float) -> list[Event]:
+    holding, spec = state.holding, state.spec
+    wanted = spec.nodes + spec.spares
+    if not holding:
+        early = (
+            not state.allocations and spec.capacity.valid_after and now < spec.capacity.valid_after.at(state.created)
+        )
+        if state.ending or early:
+            return []
+        name = f"outlast-{state.id[:8]}-{state.allocations + 1}"
+        return [ev.AllocationRequested(name, 1, wanted, state.former_nodes, ())]
+    if holding.abandoned:
+        return []
+    request = holding.request
+    too_few = not seen.elastic and request.count - len(holding.lost) < spec.nodes
+    unwanted = holding.outdated or too_few or (state.ending and not policy.needs_salvage(state))
+    if unwanted and not state.attempt:
+        return [ev.AllocationAbandoned(request.name)]
+    if state.attempt and state.attempt.losses and not seen.elastic and _cannot_be_fenced(state, seen):
+        return [ev.AllocationAbandoned(request.name)]
+    if seen.elastic and len(holding.lost) > len(request.exclude) and seen.current_allocation(state):
+        count = len(state.nodes) if state.ending and not policy.needs_salvage(state) else wanted
+        return [ev.AllocationRequested(request.name, request.revision + 1, count, (), tuple(holding.lost))]
+    return []
+
+
+def revive(state: State, allocation: Allocation) -> list[Event]:
+    """Ask for nodes outside the allocation whose disks may have what is missing, each of them once."""
+    assert state.holding
+    request = state.holding.request
+    if not (names := tuple(name for name in allocation.dormant if name not in state.revived)):
+        return []
+    exclude = tuple(name for name in request.exclude if name not in names)
+    count = len(allocation.machines) + len(names)
+    return [ev.AllocationRequested(request.name, request.revision + 1, count, names, exclude)]
+
+
+def are_fenced(state: State, seen: Observation) -> bool:
+    """Whether the workers on the attempt's lost nodes are sure to be dead. All its live nodes have hung up."""
+    assert state.attempt
+    nodes, timeout = state.attempt.plan.nodes, state.spec.restart.heartbeat_timeout
+    unproven = _unproven(state, seen)
+    if not unproven:
+        return True
+    if _cannot_be_fenced(state, seen):
+        return False
+    # A lost leader goes on vouching for the other lost nodes until its own time has run out.
+    wait = timeout * (2 if nodes[0] in unproven and len(unproven) > 1 else 1) + min(1.0, timeout / 4)
+    reports = seen.attempt_reports(state).values()
+    silences = [seen.silent_for(node) for node in unproven]
+    silences += [report.silences[node] for report in reports for node in unproven if node in report.silences]
+    return min(silences) >= wait
+
+
+def _unproven(state: State, seen: Observation) -> list[str]:
+    """The attempt's lost nodes that the back end has not declared dead."""
+    assert state.attempt
+    lost = [node for node in state.attempt.plan.nodes if node not in state.nodes]
+    allocation = seen.allocation
+    if not state.holding or not lost:
+        return []
+    if not allocation or allocation.name != state.holding.request.name or allocation.state == "UNKNOWN":
+        return lost
+    if allocation.state in ("ABSENT", "FAILED", "SUSPENDED"):
+        return []
+    maybe_alive = {machine.name for machine in allocation.machines if machine.health != "gone"}
+    return [node for node in lost if node in maybe_alive]
+
+
+def _cannot_be_fenced(state: State, seen: Observation) -> bool:
+    """A leader with most of its team beside it never stops by itself, so only the back end can end it."""
+    assert state.attempt
+    nodes, unproven = state.attempt.plan.nodes, _unproven(state, seen)
+    return nodes[0] in unproven and (len(nodes) == 1 or len(unproven) - 1 > (len(nodes) - 1) / 2)
+
+
+def _in_use(state: State) -> list[str]:
+    return [node for node in state.attempt.plan.nodes if node in state.nodes] if state.attempt else []
+
+
+def _losses(
+    state: State, seen: Observation, holding: Holding, allocation: Allocation | None, now: float
+) -> list[Event]:
+    timeout = state.spec.restart.heartbeat_timeout
+    machines = {machine.name: machine for machine in allocation.machines} if allocation else {}
+    # Silence from every agent says more about the controller's own network than about theirs.
+    hears_some = any(each.report and each.silent_for < timeout / 2 for each in seen.agents.values())
+
+    def trouble(name: str, machine: Machine | None) -> str | None:
+        report = seen.report(name)
+        if allocation and (not machine or machine.health == "gone"):
+            return "its agent has ended"
+        if report and name in state.nodes and report.boot != state.nodes[name].boot:
+            return "it has restarted"
+        stalled = machine is not None and machine.health == "stalled"
+        if (stalled or (hears_some and name in seen.agents)) and seen.silent_for(name) >= timeout:
+            return f"silent for {format_duration(timeout)}"
+        return None
+
+    by_trouble: dict[str, list[str]] = {}
+    excluded = set(holding.lost)
+    for name in dict.fromkeys([*state.nodes, *machines]):
+        if name not in excluded and (found := trouble(name, machines.get(name))):
+            by_trouble.setdefault(found, []).append(name)
+    return [
+        event for found, names in by_trouble.items() for event in _lose(state, seen, names, "node_loss", found, now)
+    ]
+
+
+def _lose(state: State, seen: Observation, names: list[str], cause: Cause, detail: str, now: float) -> list[Event]:
+    return [ev.NodesLost(tuple(names), cause, detail, now - max(map(seen.silent_for, names)))] if names else []
+
+
+def _arrivals(state: State, seen: Observation, holding: Holding, allocation: Allocation | None) -> list[Event]:
+    excluded = set(holding.lost)
+    return [
+        ev.NodeJoined(machine.name, report.boot, machine.address, machine.domain, report.pid, report.scratch)
+        for machine in (allocation.machines if allocation else ())
+        if machine.name not in state.nodes and machine.name not in excluded and machine.address
+        if (report := seen.report(machine.name))
+    ]

@@ -1,0 +1,131 @@
+"""Events in words."""
+
+from outlast.journal import events as ev
+from outlast.journal.events import OWN_FAULTS, Event
+from outlast.units import format_duration, format_size, listing, plural
+from outlast.wire.control import Phase, Source
+
+_SOURCES: dict[Source, str] = {
+    "parity": "rebuilt from parity",
+    "peer": "copied from another node",
+    "durable": "from durable storage",
+    "scratch": "from local scratch",
+}
+_PHASES = {
+    Phase.SAVE: "Asking for a last checkpoint",
+    Phase.HALT: "Ending the workers",
+    Phase.FLUSH: "Ending the workers and flushing",
+    Phase.CLOSE: "Closing the attempt",
+}
+
+
+def is_news(event: Event) -> bool:
+    """Whether someone watching the job should be told. `outlast events` shows the rest too."""
+    match event:
+        case ev.JobEnding():
+            return event.outcome == "suspended" and event.cause in ("user", "preemption")
+        case ev.AttemptEnded():
+            return event.cause in OWN_FAULTS
+        case ev.AllocationChanged():
+            return event.state == "WAITING_FOR_RESOURCES"
+        case ev.WarningCleared():
+            return event.topic in ("durable", "unaware")
+    told = (ev.SettingsChanged, ev.NodesLost, ev.AttemptRunning, ev.CheckpointPassedOver, ev.WarningRaised)
+    return isinstance(event, told)
+
+
+def narrate(event: Event) -> str:
+    match event:
+        case ev.JobCreated():
+            return f"Created {event.spec.name}: {event.spec.command_line}"
+        case ev.SettingsChanged():
+            return f"Settings changed: {'; '.join(event.changes)}"
+        case ev.ControllerStarted():
+            return f"Controller {event.epoch} started as pid {event.pid} on {event.host}."
+        case ev.JobResumed():
+            return "Resumed."
+        case ev.RollbackRequested():
+            origin = f" of {event.imported_from}" if event.imported_from else ""
+            return f"Asked to start from step {event.checkpoint.step}{origin}."
+        case ev.JobEnding():
+            return _ending(event)
+        case ev.JobEnded():
+            return f"{event.outcome.capitalize()}."
+        case ev.AllocationRequested():
+            return f"Asked for {plural(event.count, 'node')} as {event.name}" + (
+                f", without {listing(list(event.exclude))}." if event.exclude else "."
+            )
+        case ev.AllocationChanged():
+            return f"{event.name} is {event.state.lower().replace('_', ' ')}{event.reason and f': {event.reason}'}."
+        case ev.AllocationAbandoned():
+            return f"Giving back {event.name}."
+        case ev.AllocationReleased():
+            return f"Gave back {event.name}."
+        case ev.NodeJoined():
+            return f"{event.name} is up."
+        case ev.NodesLost():
+            return f"Lost {listing(list(event.names))}: {event.detail}."
+        case ev.AttemptPlanned():
+            purpose = "a last flush" if event.salvage else f"attempt {event.attempt}"
+            return f"Preparing {purpose} on {listing(list(event.nodes), 8)}."
+        case ev.AttemptLaunched():
+            return f"Starting the workers of attempt {event.attempt}."
+        case ev.AttemptRunning():
+            return _running(event)
+        case ev.AttemptProgressed():
+            return f"Attempt {event.attempt} has reached step {event.step}."
+        case ev.AttemptStopping():
+            return f"{_PHASES[event.phase]}{event.detail and f': {event.detail}'}."
+        case ev.AttemptEnded():
+            others = [str(exit.rank) for exit in event.exits if exit.rank != event.rank]
+            also = f" (rank{'s' * (len(others) > 1)} {listing(others)} failed too)" if others else ""
+            verb = "failed" if event.cause in OWN_FAULTS else "ended"
+            return f"Attempt {event.attempt} {verb}{event.detail and f': {event.detail}'}{also}."
+        case ev.CheckpointRequested():
+            return "Asked for a checkpoint."
+        case ev.CheckpointReached():
+            return f"Step {event.checkpoint.step} is {event.level} ({format_size(event.size)})."
+        case ev.CheckpointPassedOver():
+            return f"Passing over the checkpoint at step {event.checkpoint.step}: {event.reason}."
+        case ev.WarningRaised():
+            return f"Warning: {event.message}."
+        case ev.WarningCleared():
+            return {
+                "durable": "Durable storage works again.",
+                "unaware": "The command saves checkpoints after all.",
+            }.get(event.topic, f"The warning about {event.topic} no longer holds.")
+
+
+def _ending(event: ev.JobEnding) -> str:
+    if event.outcome == "finished":
+        return "Every rank has exited with 0."
+    if event.outcome != "suspended" or event.cause not in ("user", "preemption"):
+        return f"Stopping: {event.detail}."
+    if event.abrupt:
+        return "Stopping at once."
+    again = " Press Ctrl-C again to stop at once." if "Ctrl-C" in event.detail else ""
+    return f"Saving and suspending, {event.detail.replace('by ', 'on ')}.{again}"
+
+
+def _running(event: ev.AttemptRunning) -> str:
+    took = format_duration(event.seconds)
+    if not event.origin:
+        start = "starts from the beginning, as there is no checkpoint" if event.attempt > 1 else "is running"
+    else:
+        start = f"continues from the checkpoint at step {event.origin.step}, {_levels(event.sources)}"
+    if event.recovery:
+        return f"Recovered in {took} after {event.after}: attempt {event.attempt} {start}."
+    if event.attempt > 1 or event.origin:
+        return f"Resumed in {took}: attempt {event.attempt} {start}."
+    return f"Started in {took}."
+
+
+def _levels(sources: dict[Source, tuple[int, ...]]) -> str:
+    used = [source for source in _SOURCES if source in sources]
+    if len(used) == 1:
+        return _SOURCES[used[0]]
+    parts = [
+        f"rank{'s' * (len(sources[source]) > 1)} {listing([str(rank) for rank in sources[source]])} {_SOURCES[source]}"
+        for source in used[:-1]
+    ]
+    return f"with {', '.join(parts)} and the rest {_SOURCES[used[-1]]}"

@@ -1,0 +1,53 @@
+"""What the controller sees at one moment, beyond what the journal says."""
+
+from msgspec import Struct
+
+from outlast.backends.base import Allocation
+from outlast.control.state import State
+from outlast.wire.control import AttemptReport, Report, TeamReport
+
+
+class Contact(Struct, frozen=True):
+    report: Report | None
+    silent_for: float
+    """Counts only time in which this controller was listening."""
+
+
+class Observation(Struct, frozen=True):
+    allocation: Allocation | None
+    agents: dict[str, Contact]
+    listening_for: float
+    elastic: bool
+    refusal: str | None = None
+    scratch_discarded: bool = False
+
+    def report(self, node: str) -> Report | None:
+        return self.agents[node].report if node in self.agents else None
+
+    def silent_for(self, node: str) -> float:
+        return self.agents[node].silent_for if node in self.agents else self.listening_for
+
+    def current_allocation(self, state: State) -> Allocation | None:
+        """The back end's word, unless it is from before the latest request."""
+        if not state.holding or not self.allocation:
+            return None
+        request = state.holding.request
+        return (
+            self.allocation
+            if (self.allocation.name, self.allocation.revision) == (request.name, request.revision)
+            else None
+        )
+
+    def attempt_reports(self, state: State) -> dict[str, AttemptReport]:
+        """From those of the attempt's live nodes that have answered for it."""
+        assert state.attempt
+        reports = {node: self.report(node) for node in state.attempt.plan.nodes if node in state.nodes}
+        return {
+            node: report.attempt
+            for node, report in reports.items()
+            if report and report.attempt and report.attempt.serial == state.serial
+        }
+
+    def team(self, state: State) -> TeamReport | None:
+        report = self.report(state.attempt.plan.nodes[0]) if state.attempt else None
+        return report.attempt.team if report and report.attempt and report.attempt.serial == state.serial else None

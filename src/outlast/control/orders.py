@@ -1,0 +1,116 @@
+"""What each agent should be doing, given the state. No I/O."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from outlast.control import starts
+from outlast.control.observation import Observation
+from outlast.control.state import Attempt, State
+from outlast.format.identity import Span
+from outlast.interval import expected_mtbi
+from outlast.wire.control import Assignment, Command, Leadership, Order, Peer, Phase, Retention, Survey
+
+_QUICK_GRACE = 2.0
+"""Between SIGTERM and SIGKILL when there is nothing left to save: enough for a launcher to end its ranks."""
+
+
+class Context(NamedTuple):
+    """What orders need, but the journal must not or cannot hold."""
+
+    secrets: Mapping[str, str]
+    resolve_vault: Callable[[str], str]
+    startup: tuple[str, ...] | None
+    stalls: Mapping[int, int]
+
+
+def orders(state: State, seen: Observation, context: Context) -> dict[str, Order]:
+    spec, attempt = state.spec, state.attempt
+    env = spec.env | dict(context.secrets)
+    startup = Command(context.startup, spec.workdir, env) if context.startup else None
+    preparing = attempt is not None and attempt.phase == Phase.PREPARE
+    assignments = _assignments(state, attempt, seen, context, env) if attempt and preparing else {}
+    members = set(attempt.plan.nodes) if attempt else set()
+    vaults = {location: context.resolve_vault(location) for location in state.vaults}
+    result = {}
+    for number, node in enumerate(state.nodes):
+        # One node looks at durable storage for all.
+        survey = Survey(starts.survey_token(state), {} if number else vaults) if preparing or not attempt else None
+        if attempt and node in members:
+            port = attempt.launch.master_port if attempt.launch else 0
+            grace = _grace(state, attempt)
+            result[node] = Order(
+                state.serial, attempt.phase, assignments.get(node), port, attempt.saves_asked, grace, survey, startup
+            )
+        else:
+            # Older pieces left on a spare matter until this attempt has protected something of its own.
+            protected = state.newest("protected")
+            own = attempt is not None and protected is not None and protected.attempt == attempt.plan.attempt
+            result[node] = Order(survey=survey, startup=startup, obsolete_before=protected if own else None)
+    return result
+
+
+def _grace(state: State, attempt: Attempt) -> float:
+    if state.ending and state.ending.abrupt and state.ending.outcome == "suspended":
+        return 0
+    # A command that knows nothing of outlast may still save by itself on SIGTERM.
+    if attempt.stop and attempt.stop.phase == Phase.SAVE and not attempt.progressed and not attempt.plan.origin:
+        return state.spec.restart.stop_grace
+    return min(_QUICK_GRACE, state.spec.restart.stop_grace)
+
+
+def _assignments(
+    state: State, attempt: Attempt, seen: Observation, context: Context, env: dict[str, str]
+) -> dict[str, Assignment]:
+    spec, plan = state.spec, attempt.plan
+    entry = starts.catalog_of(starts.stock_of(state, seen)).get(plan.origin) if plan.origin else None
+    if attempt.epoch != state.epoch or attempt.losses or (plan.origin and (not entry or entry.missing())):
+        return {}
+    peers = {name: Peer(name, node.address, node.domain) for name, node in state.nodes.items()}
+    team = tuple(peers[node] for node in plan.nodes)
+    env = env | {
+        "OUTLAST_ATTEMPT": str(plan.attempt),
+        "OUTLAST_WORLD_SIZE": str(spec.world_size),
+        "OUTLAST_HOSTS": ",".join(peer.address.host for peer in team),
+        "WORLD_SIZE": str(spec.world_size),
+        "MASTER_ADDR": team[0].address.host,
+    }
+    # Kept in scratch: the protected checkpoint while the origin may not be, and the latest one put aside.
+    aside = [each.checkpoint for each in state.passed_over if plan.origin and each.checkpoint > plan.origin]
+    keep = {state.newest("protected"), max(aside, default=None)} - {plan.origin}
+    return {
+        node: Assignment(
+            serial=plan.serial,
+            attempt=plan.attempt,
+            ranks=tuple(spec.ranks_on(position)),
+            world_size=spec.world_size,
+            command=Command(spec.argv, spec.workdir, env),
+            every_steps=int(spec.checkpoint.every.amount) if spec.checkpoint.every.kind == "steps" else 0,
+            heartbeat_timeout=spec.restart.heartbeat_timeout,
+            vault=context.resolve_vault(state.vault) if state.vault else None,
+            restore=entry.plan_for(spec.ranks_on(position), peers, context.resolve_vault) if entry else None,
+            keep=tuple(sorted(filter(None, keep))),
+            leadership=None if position else _leadership(state, attempt, team),
+            stall_after=context.stalls.get(plan.attempt),
+        )
+        for position, node in enumerate(plan.nodes)
+    }
+
+
+def _leadership(state: State, attempt: Attempt, team: tuple[Peer, ...]) -> Leadership:
+    spec, plan, every = state.spec, attempt.plan, state.spec.checkpoint.every
+    spared = [*state.set_aside, *(Span(each.checkpoint, each.checkpoint) for each in state.passed_over)]
+    if state.rollback:
+        spared.append(state.after_rollback(plan.attempt))
+    return Leadership(
+        team=team,
+        redundancy=spec.redundancy,
+        interval="auto" if every.kind == "auto" else every.amount if every.kind == "time" else None,
+        mtbi=expected_mtbi(
+            spec.capacity.tier, spec.nodes, state.uptime, state.total_interruptions + state.total_failures
+        ),
+        durable_every=spec.checkpoint.durable_every,
+        retention=Retention(spec.checkpoint.keep, spec.checkpoint.keep_every, tuple(spared)),
+        origin_is_durable=plan.durable is not None and plan.durable.checkpoint == plan.origin,
+        hang_timeout=spec.restart.hang_timeout,
+        hangs_so_far=state.hangs,
+    )

@@ -1,0 +1,93 @@
+"""When a job stops trying. The rules are in order, and the first that applies wins."""
+
+from outlast.control.observation import Observation
+from outlast.control.state import State
+from outlast.errors import Exit
+from outlast.journal import events as ev
+from outlast.journal.events import OWN_FAULTS, Event, Wish
+from outlast.units import format_time, plural
+
+
+def end_if_due(state: State, seen: Observation, now: float) -> list[Event]:
+    if state.ending:
+        return []
+    rules = (_refused, _window_closed, _startup_failed, _fatal_exit, _out_of_failures, _out_of_interruptions)
+    return next(([ending] for rule in rules if (ending := rule(state, seen, now))), [])
+
+
+def grant(state: State, wish: Wish) -> list[Event]:
+    """The events that a user's request comes to."""
+    if wish == "checkpoint":
+        return [ev.CheckpointRequested()] if state.attempt else []
+    outcome = state.ending.outcome if state.ending else None
+    if wish == "cancel" and outcome not in ("finished", "cancelled"):
+        return [ev.JobEnding("cancelled", "user", "at the user's request", Exit.FAILED, abrupt=True)]
+    return [] if outcome else [ev.JobEnding("suspended", "user", "at the user's request", Exit.RESUMABLE)]
+
+
+def needs_salvage(state: State) -> bool:
+    """Whether the machines are kept for one more try at making the newest checkpoint durable."""
+    ending, local, durable = state.ending, state.newest("local"), state.newest("durable")
+    if not ending or ending.abrupt or ending.outcome == "finished" or state.flush_tried or not state.vault:
+        return False
+    return local is not None and (durable is None or durable < local)
+
+
+def _refused(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
+    if not seen.refusal:
+        return None
+    return ev.JobEnding("failed", "no_capacity", seen.refusal, Exit.NO_CAPACITY, abrupt=True)
+
+
+def _window_closed(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
+    until = state.spec.capacity.valid_until
+    granted = state.serial > 0 or (state.holding is not None and state.holding.active_since is not None)
+    if not until or granted or now < until.at(state.created):
+        return None
+    detail = f"no machines were granted by capacity.valid_until ({format_time(until.at(state.created))})"
+    return ev.JobEnding("failed", "no_capacity", detail, Exit.NO_CAPACITY, abrupt=True)
+
+
+def _startup_failed(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
+    for node in () if state.holding and state.holding.outdated else state.nodes:
+        if (report := seen.report(node)) and report.startup_error:
+            detail = f"capacity.startup_script ended with {report.startup_error} on {node}"
+            return ev.JobEnding("failed", "setup", detail, Exit.FAILED, abrupt=True, log=f"nodes/{node}.log")
+    return None
+
+
+def _fatal_exit(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
+    end = state.last_end
+    if state.attempt or not end or end.cause not in OWN_FAULTS:
+        return None
+    # Any rank's code counts: the first to be noticed may be a peer that only tripped over the real failure.
+    for exit in end.exits:
+        if exit.how == "not_started":
+            return _failed(end, "the command could not be started", exit.rank)
+        if exit.code in state.spec.restart.fatal_exit_codes:
+            detail = f"rank {exit.rank} ended with exit code {exit.code}, one of restart.fatal_exit_codes"
+            return _failed(end, detail, exit.rank)
+    return None
+
+
+def _out_of_failures(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
+    end, most = state.last_end, state.spec.restart.max_failures
+    if state.attempt or not end or state.failures <= most:
+        return None
+    spent = f"after {plural(most, 'restart')} with no new checkpoint" if most else "and no restart is allowed"
+    return _failed(end, f"{end.detail}, {spent} (restart.max_failures)", end.rank)
+
+
+def _out_of_interruptions(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
+    if state.attempt or state.interruptions <= state.spec.restart.max_interruptions:
+        return None
+    cause = state.last_end.cause if state.last_end and state.last_end.cause in ev.MACHINE_FAULTS else "node_loss"
+    detail = f"{plural(state.interruptions, 'interruption')} with no new checkpoint (restart.max_interruptions)"
+    log = (
+        None if state.attempts or not state.holding or not state.holding.lost else f"nodes/{state.holding.lost[-1]}.log"
+    )
+    return ev.JobEnding("suspended", cause, detail, Exit.RESUMABLE, log=log)
+
+
+def _failed(end: ev.AttemptEnded, detail: str, rank: int | None) -> ev.JobEnding:
+    return ev.JobEnding("failed", end.cause, detail, Exit.FAILED, log=f"attempt-{end.attempt}/rank-{rank or 0}.err")

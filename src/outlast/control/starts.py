@@ -1,0 +1,160 @@
+"""Planning an attempt: which checkpoint it starts from, and which node takes which ranks."""
+
+from collections.abc import Mapping
+
+from outlast.control import machines, policy
+from outlast.control.observation import Observation
+from outlast.control.state import State
+from outlast.errors import Exit
+from outlast.format.identity import CheckpointId, piece_name
+from outlast.journal import events as ev
+from outlast.journal.events import Event
+from outlast.store.catalog import Entry, catalog
+from outlast.units import listing
+from outlast.wire.control import Milestone, Stock
+
+_CRASHES_TO_PASS_OVER = 2
+_FAULTS_TO_LEAVE_OUT = 2
+
+
+def survey_token(state: State) -> str:
+    """Stays the same from the end of one attempt until the next has been prepared."""
+    return f"{state.epoch}.{state.serial if state.attempt else state.serial + 1}"
+
+
+def stock_of(state: State, seen: Observation) -> dict[str, Stock]:
+    reports = {node: seen.report(node) for node in state.nodes}
+    token = survey_token(state)
+    return {node: each.stock for node, each in reports.items() if each and each.stock and each.stock.token == token}
+
+
+def catalog_of(stock: Mapping[str, Stock]) -> dict[CheckpointId, Entry]:
+    durable = {location: found for each in stock.values() for location, found in each.manifests.items()}
+    return catalog({node: each.labels for node, each in stock.items()}, durable)
+
+
+def plan(state: State, seen: Observation, now: float) -> list[Event]:
+    holding, allocation = state.holding, seen.current_allocation(state)
+    if state.attempt or not holding or holding.abandoned or not allocation or now < _not_before(state):
+        return []
+    if state.ending and not policy.needs_salvage(state):
+        return []
+    stock = stock_of(state, seen)
+    surveyed = not state.vaults or any(each.looked_at_vaults for each in stock.values())
+    if len(stock) < state.spec.nodes or not surveyed:
+        return []
+    entries = catalog_of(stock)
+    usable = [entry for entry in entries.values() if not _objection(state, entry)]
+    expected = _expected(state, stock)
+    short = expected is not None and (not usable or usable[0].checkpoint < expected)
+
+    # A node yet to report may hold something newer, unless it is a blank one that came as a replacement.
+    awaited = [each.name for each in allocation.machines if each.name not in stock and each.name not in holding.lost]
+    if awaited and (short or not holding.used or any(name in state.placement for name in awaited)):
+        return []
+    if short and seen.elastic and (asking := machines.revive(state, allocation)):
+        return asking
+    if short and expected:
+        return [ev.CheckpointPassedOver(expected, _why_lost(state, expected, entries.get(expected), stock))]
+    if not usable and (state.passed_over or state.rollback) and not state.ending:
+        return [_nothing_usable(state)]
+    if len(usable) > 1 and state.crashed_reading.count(usable[0].checkpoint) >= _CRASHES_TO_PASS_OVER:
+        return [ev.CheckpointPassedOver(usable[0].checkpoint, "the job crashed twice before getting past it")]
+
+    origin = usable[0] if usable else None
+    # Numbers already in use must not come again, even if the journal is an old copy that never saw them.
+    number = max([state.attempts, *(checkpoint.attempt for checkpoint in entries)]) + 1
+    nodes = _place(state, [each.name for each in allocation.machines if each.name in stock], origin)
+    start = origin.checkpoint if origin else None
+    durable = _newest_durable(state, stock, usable)
+    return [
+        ev.AttemptPlanned(
+            state.serial + 1, number, nodes, state.spec.world_size, start, durable, salvage=state.ending is not None
+        )
+    ]
+
+
+def _not_before(state: State) -> float:
+    """The first retry is at once; later ones give a passing trouble a little time."""
+    return state.last_end_at + min(5.0, 0.5 * (state.failures - 1)) if state.failures > 1 and not state.ending else 0
+
+
+def _is_excluded(state: State, checkpoint: CheckpointId) -> bool:
+    if any(each.checkpoint == checkpoint for each in state.passed_over):
+        return True
+    return checkpoint != state.rollback if state.rollback else state.is_set_aside(checkpoint)
+
+
+def _objection(state: State, entry: Entry) -> str | None:
+    if _is_excluded(state, entry.checkpoint):
+        return "it is set aside"
+    if entry.world_size != state.spec.world_size:
+        return f"it was saved by {entry.world_size} ranks, and the job now has {state.spec.world_size}"
+    if entry.conflicting:
+        return "two different runs have written it"
+    if missing := entry.missing():
+        ranks = f"rank{'s' * (len(missing) > 1)} {listing([str(rank) for rank in missing])}"
+        return f"nothing is left of {ranks}" + (", and parity cannot make up for that" if entry.groups else "")
+    return None
+
+
+def _expected(state: State, stock: Mapping[str, Stock]) -> CheckpointId | None:
+    """The newest checkpoint that anything says was once safe. To start from less has to be said aloud."""
+    known = [state.rollback, state.newest("protected"), state.newest("durable")]
+    for each in stock.values():
+        known += [each.protected, *(checkpoint for checkpoint, _ in each.damaged)]
+        known += [manifest.checkpoint for found in each.manifests.values() for manifest in found]
+    return max((each for each in known if each and not _is_excluded(state, each)), default=None)
+
+
+def _why_lost(state: State, checkpoint: CheckpointId, entry: Entry | None, stock: Mapping[str, Stock]) -> str:
+    reasons = [(_objection(state, entry) if entry else None) or "no node has any of it"]
+    if entry and entry.world_size != state.spec.world_size:
+        return reasons[0]
+    damage = [reason for each in stock.values() for found, reason in each.damaged if found == checkpoint]
+    damage += [f"durable storage cannot be read ({reason})" for each in stock.values() for reason in each.unreadable]
+    return "; ".join(reasons + (damage or ["there is no durable copy"]))
+
+
+def _nothing_usable(state: State) -> ev.JobEnding:
+    tried = sorted(state.passed_over, key=lambda each: each.checkpoint, reverse=True)[:3]
+    reasons = " ".join(f"Step {each.checkpoint.step}: {each.reason}." for each in tried)
+    detail = f"checkpoints existed, but none is usable. {reasons}".removesuffix(".")
+    return ev.JobEnding("failed", "unusable_checkpoint", detail, Exit.NO_USABLE_CHECKPOINT, abrupt=True)
+
+
+def _newest_durable(state: State, stock: Mapping[str, Stock], usable: list[Entry]) -> Milestone | None:
+    candidates = {entry.checkpoint for entry in usable}
+    found = [manifest for each in stock.values() for manifest in each.manifests.get(state.vault or "", ())]
+    newest = max(
+        (each for each in found if each.checkpoint in candidates), key=lambda each: each.checkpoint, default=None
+    )
+    return Milestone("durable", newest.checkpoint, newest.time, newest.size, 0) if newest else None
+
+
+def _place(state: State, nodes: list[str], origin: Entry | None) -> tuple[str, ...]:
+    """Ranks go where their pieces are, else where they were. A node that keeps failing becomes a spare."""
+    spec = state.spec
+    suspects = sorted(
+        (node for node in nodes if state.blamed.count(node) >= _FAULTS_TO_LEAVE_OUT), key=state.blamed.count
+    )
+    free = dict.fromkeys(node for node in nodes if node not in suspects)
+    free |= dict.fromkeys(suspects[: max(0, spec.nodes - len(free))])
+    placed: dict[int, str] = {}
+
+    def holders(position: int) -> list[str]:
+        ranks = spec.ranks_on(position)
+        return origin.holders.get(piece_name(ranks[0]), []) if origin and ranks else []
+
+    def before(position: int) -> list[str]:
+        return list(state.placement[position : position + 1])
+
+    def both(position: int) -> list[str]:
+        return [node for node in before(position) if node in holders(position)]
+
+    for choices in (both, holders, before, lambda _: free):
+        for position in range(spec.nodes):
+            if position not in placed and (node := next((each for each in choices(position) if each in free), None)):
+                placed[position] = node
+                del free[node]
+    return tuple(placed[position] for position in range(spec.nodes))

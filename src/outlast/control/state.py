@@ -1,0 +1,283 @@
+"""What the journal adds up to. No I/O."""
+
+from msgspec import Struct, field
+
+from outlast.format.identity import CheckpointId, Span
+from outlast.journal import events as ev
+from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS, Cause, Event
+from outlast.journal.names import IMPORTED_VAULT, vault_of
+from outlast.spec.model import Spec
+from outlast.wire.control import Level, Phase
+
+_RECENT_CHECKPOINTS = 8
+_REMEMBERED_LOSSES = 64
+_LAST = 10**18
+
+
+class Mark(Struct, frozen=True):
+    checkpoint: CheckpointId
+    time: float
+    size: int = 0
+
+
+class LostNode(Struct, frozen=True):
+    node: ev.NodeJoined
+    was_worker: bool
+
+
+class Holding(Struct):
+    """The job's one allocation."""
+
+    request: ev.AllocationRequested
+    state: str = "ABSENT"
+    reason: str = ""
+    active_since: float | None = None
+    used: bool = False
+    outdated: bool = False
+    """It is to be given back as soon as no attempt is using it."""
+    abandoned: bool = False
+    lost: list[str] = field(default_factory=list)
+
+
+class Attempt(Struct):
+    plan: ev.AttemptPlanned
+    epoch: int
+    phase: Phase
+    phase_since: float
+    launch: ev.AttemptLaunched | None = None
+    running_since: float | None = None
+    progressed: bool = False
+    saves_asked: int = 0
+    stop: ev.AttemptStopping | None = None
+    stop_since: float = 0
+    losses: list[ev.NodesLost] = field(default_factory=list)
+
+
+class Downtime(Struct):
+    """From the end of one attempt until another is running."""
+
+    since: float
+    cause: Cause | None = None
+    detail: str | None = None
+
+
+class State(Struct):
+    id: str
+    spec: Spec
+    created: float
+    epoch: int = 0
+    ending: ev.JobEnding | None = None
+    ended_at: float | None = None
+    flush_tried: bool = False
+
+    holding: Holding | None = None
+    allocations: int = 0
+    nodes: dict[str, ev.NodeJoined] = field(default_factory=dict)
+    lost_nodes: dict[str, LostNode] = field(default_factory=dict)
+    former_nodes: tuple[str, ...] = ()
+    revived: list[str] = field(default_factory=list)
+
+    attempt: Attempt | None = None
+    serial: int = 0
+    attempts: int = 0
+    placement: tuple[str, ...] = ()
+    last_end: ev.AttemptEnded | None = None
+    last_end_at: float = 0
+    downtime: Downtime | None = None
+    step: int | None = None
+    uptime: float = 0
+
+    failures: int = 0
+    interruptions: int = 0
+    """These two count from the last new checkpoint."""
+    total_failures: int = 0
+    total_interruptions: int = 0
+    hangs: int = 0
+    blamed: list[str] = field(default_factory=list)
+    crashed_reading: list[CheckpointId] = field(default_factory=list)
+
+    marks: dict[Level, Mark] = field(default_factory=dict)
+    recent: list[CheckpointId] = field(default_factory=list)
+    furthest_step: int = 0
+    vaults: list[str] = field(default_factory=list)
+    passed_over: list[ev.CheckpointPassedOver] = field(default_factory=list)
+    set_aside: list[Span] = field(default_factory=list)
+    rollback: CheckpointId | None = None
+    warnings: dict[str, str] = field(default_factory=dict)
+
+    def newest(self, level: Level) -> CheckpointId | None:
+        return self.marks[level].checkpoint if level in self.marks else None
+
+    def is_set_aside(self, checkpoint: CheckpointId) -> bool:
+        return any(checkpoint in span for span in self.set_aside)
+
+    def after_rollback(self, attempt: int) -> Span:
+        """What is set aside when that attempt starts from the rollback's checkpoint."""
+        assert self.rollback
+        return Span(self.rollback.successor(), CheckpointId(attempt - 1, _LAST, _LAST))
+
+    @property
+    def vault(self) -> str | None:
+        return vault_of(self.spec, self.id)
+
+    @property
+    def outcome(self) -> ev.Outcome | None:
+        return self.ending.outcome if self.ending and self.ended_at is not None else None
+
+
+def apply(state: State | None, event: Event, time: float) -> State:
+    """Changes `state` in place; there is none before the first event."""
+    if isinstance(event, ev.JobCreated):
+        state = State(event.id, event.spec, time, downtime=Downtime(time))
+    assert state
+    _apply_to_job(state, event, time)
+    _apply_to_machines(state, event, time)
+    _apply_to_attempt(state, event, time)
+    _apply_to_checkpoints(state, event)
+    return state
+
+
+def _apply_to_job(state: State, event: Event, time: float) -> None:
+    match event:
+        case ev.JobCreated() | ev.SettingsChanged():
+            state.spec = event.spec
+            if state.vault and state.vault not in state.vaults:
+                state.vaults.append(state.vault)
+            if state.holding:
+                state.holding.outdated = True
+        case ev.ControllerStarted():
+            state.epoch = event.epoch
+        case ev.JobResumed():
+            state.ending = state.ended_at = state.last_end = None
+            state.failures = state.interruptions = 0
+            state.blamed, state.crashed_reading, state.passed_over, state.revived = [], [], [], []
+            state.warnings, state.downtime = {}, None if state.attempt else Downtime(time)
+        case ev.JobEnding():
+            state.ending, state.ended_at, state.flush_tried = event, None, False
+        case ev.JobEnded():
+            state.ended_at, state.rollback = time, None
+        case ev.WarningRaised():
+            state.warnings[event.topic] = event.message
+        case ev.WarningCleared():
+            state.warnings.pop(event.topic, None)
+
+
+def _apply_to_machines(state: State, event: Event, time: float) -> None:
+    holding = state.holding
+    match event:
+        case ev.AllocationRequested() if holding:
+            state.revived += [name for name in event.prefer if name not in state.revived]
+            holding.request, holding.lost = event, list(event.exclude)
+        case ev.AllocationRequested():
+            state.holding, state.allocations = Holding(event), state.allocations + 1
+        case ev.AllocationChanged() if holding:
+            holding.state, holding.reason = event.state, event.reason
+            if event.state == "ACTIVE" and holding.active_since is None:
+                holding.active_since = time
+        case ev.AllocationAbandoned() if holding:
+            holding.abandoned = True
+        case ev.AllocationReleased() if holding:
+            # When all went down together, as in a reboot, their disks may well have survived.
+            known = [*(state.nodes or state.placement), *state.former_nodes]
+            state.holding, state.nodes, state.former_nodes = None, {}, tuple(dict.fromkeys(known))
+        case ev.NodeJoined():
+            state.nodes[event.name] = event
+            state.lost_nodes.pop(event.name, None)
+            state.former_nodes = tuple(name for name in state.former_nodes if name != event.name)
+        case ev.NodesLost() if holding:
+            holding.lost += event.names
+            workers = set(state.placement)
+            for name in event.names:
+                if name in state.nodes:
+                    state.lost_nodes[name] = LostNode(state.nodes.pop(name), name in workers)
+            for name in list(state.lost_nodes)[:-_REMEMBERED_LOSSES]:
+                del state.lost_nodes[name]
+            if not state.attempt:
+                state.interruptions += 1
+                state.flush_tried = True
+            elif set(event.names) & set(state.attempt.plan.nodes):
+                state.attempt.losses.append(event)
+
+
+def _apply_to_attempt(state: State, event: Event, time: float) -> None:
+    attempt = state.attempt
+    match event:
+        case ev.AttemptPlanned():
+            state.attempt = Attempt(event, state.epoch, Phase.PREPARE, time)
+            state.serial, state.placement = event.serial, event.nodes
+            state.flush_tried |= event.salvage
+            if state.holding:
+                state.holding.used = True
+        case ev.AttemptLaunched() if attempt:
+            attempt.launch, attempt.phase, attempt.phase_since = event, Phase.RUN, time
+            state.attempts = event.attempt
+            _start_from(state, attempt.plan, time)
+        case ev.AttemptRunning() if attempt:
+            attempt.running_since, state.downtime, state.revived = time, None, []
+        case ev.AttemptProgressed() if attempt:
+            attempt.progressed, state.crashed_reading = True, []
+        case ev.CheckpointRequested() if attempt:
+            attempt.saves_asked += 1
+        case ev.AttemptStopping() if attempt:
+            if not attempt.stop:
+                attempt.stop, attempt.stop_since = event, time
+            state.flush_tried |= event.phase == Phase.CLOSE and attempt.phase == Phase.FLUSH and not event.cause
+            attempt.phase, attempt.phase_since = event.phase, time
+            if event.cause == "time_limit" and state.holding:
+                state.holding.outdated = True
+        case ev.AttemptEnded() if attempt:
+            state.attempt = None
+            _count(state, attempt, event, time)
+
+
+def _start_from(state: State, plan: ev.AttemptPlanned, time: float) -> None:
+    origin = plan.origin
+    state.step = origin.step if origin else None
+    if origin and origin == state.rollback:
+        later = state.after_rollback(plan.attempt)
+        state.set_aside = [span for span in state.set_aside if origin not in span] + [later]
+        state.rollback, state.furthest_step = None, origin.step
+    if plan.durable:
+        state.marks["durable"] = Mark(plan.durable.checkpoint, plan.durable.time, plan.durable.size)
+    else:
+        state.marks.pop("durable", None)
+    for level in ("local", "protected"):
+        if (mark := state.marks.get(level)) and not origin:
+            del state.marks[level]
+        elif mark and origin and mark.checkpoint > origin:
+            state.marks[level] = Mark(origin, time, mark.size)
+
+
+def _count(state: State, attempt: Attempt, end: ev.AttemptEnded, time: float) -> None:
+    if attempt.running_since is not None:
+        state.uptime += max(0.0, end.last_alive - attempt.running_since)
+    if end.cause in MACHINE_FAULTS:
+        state.interruptions += 1
+        state.total_interruptions += end.cause != "time_limit"
+    if attempt.launch:
+        state.last_end, state.last_end_at, state.step = end, time, end.step or state.step
+        if not state.downtime or end.cause != "user":
+            state.downtime = Downtime(end.last_alive, end.cause, end.detail)
+    if end.cause in OWN_FAULTS:
+        state.failures, state.total_failures = state.failures + 1, state.total_failures + 1
+        state.hangs += end.cause == "hang"
+        state.blamed = [*state.blamed[-_RECENT_CHECKPOINTS:], end.node] if end.node else state.blamed
+        if attempt.plan.origin and not attempt.progressed:
+            state.crashed_reading.append(attempt.plan.origin)
+
+
+def _apply_to_checkpoints(state: State, event: Event) -> None:
+    match event:
+        case ev.CheckpointReached():
+            state.marks[event.level] = Mark(event.checkpoint, event.at, event.size)
+            if event.checkpoint not in state.recent:
+                state.recent = [*state.recent[-_RECENT_CHECKPOINTS:], event.checkpoint]
+            # Saving the same steps again is no progress: a job that always dies at one step must run out.
+            if event.level == "protected" and event.checkpoint.step > state.furthest_step:
+                state.furthest_step, state.failures, state.interruptions = event.checkpoint.step, 0, 0
+        case ev.CheckpointPassedOver():
+            state.passed_over.append(event)
+        case ev.RollbackRequested():
+            state.rollback = event.checkpoint
+            if event.imported_from:
+                state.vaults.append(IMPORTED_VAULT)

@@ -1,0 +1,116 @@
+"""The document behind `outlast status`."""
+
+from contextlib import suppress
+from typing import Any
+
+from outlast.control import job as jobs
+from outlast.control.job import Live
+from outlast.control.state import Mark, State
+from outlast.journal import lease
+from outlast.journal.directory import JobDirectory
+from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS
+from outlast.units import format_time
+from outlast.wire.control import Report
+
+_PEEK_PATIENCE = 1.0
+
+
+def phase_of(state: State) -> str:
+    attempt, holding = state.attempt, state.holding
+    if outcome := state.outcome:
+        return outcome
+    faults = (*OWN_FAULTS, *MACHINE_FAULTS)
+    if attempt and (attempt.losses or (attempt.stop and attempt.stop.cause in faults)) and not state.ending:
+        return "recovering"
+    if attempt and attempt.running_since is not None:
+        return "running"
+    if state.downtime and state.downtime.cause in faults:
+        return "recovering"
+    if state.ending and state.attempts:
+        return "running"
+    if not holding or holding.state in ("ABSENT", "WAITING_FOR_RESOURCES"):
+        return "waiting"
+    return "starting" if attempt else "provisioning"
+
+
+def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
+    # The holder first: one that is gone by now has also written all that it ever will.
+    holder, alive = lease.holder(directory.lease) or (None, False)
+    state, live = jobs.read(directory)
+    marks, states = dict(state.marks), dict.fromkeys(state.nodes, "unknown" if alive is False else "up")
+    if alive is False and peeking and state.nodes:
+        reports = peek(directory, state)
+        states |= dict.fromkeys(reports, "up")
+        for team in (each.attempt.team for each in reports.values() if each.attempt and each.attempt.team):
+            live = Live(team.step, team.total_steps)
+            marks |= {each.level: Mark(each.checkpoint, each.time, each.size) for each in team.milestones}
+    workers = set(
+        state.attempt.plan.nodes if state.attempt else state.placement or list(state.nodes)[: state.spec.nodes]
+    )
+    lost = [each.node for name, each in state.lost_nodes.items() if state.holding and name in state.holding.lost]
+    workers |= {name for name, each in state.lost_nodes.items() if each.was_worker}
+    order = {name: position for position, name in enumerate(state.placement)}
+    ending, end = state.ending, state.last_end
+    return {
+        "name": state.spec.name,
+        "directory": str(directory.path),
+        "state": phase_of(state),
+        "cause": ending.cause if ending else end.cause if end else None,
+        "detail": (ending.detail if ending else end.detail if end else None) or None,
+        "attempt": state.attempts,
+        "step": max(live.step or state.step or 0, marks["local"].checkpoint.step if "local" in marks else 0) or None,
+        "total_steps": live.total_steps,
+        "time_left_s": live.seconds_left,
+        "interruptions": state.total_interruptions,
+        "failures": state.total_failures,
+        "created": format_time(state.created),
+        "controller": {"host": holder and holder.process.host, "pid": holder and holder.process.pid, "alive": alive},
+        "unattended": alive is False and state.holding is not None,
+        "checkpoint": {level: _mark(marks.get(level)) for level in ("local", "protected", "durable")},
+        "nodes": [
+            {
+                "name": node.name,
+                "role": "worker" if node.name in workers else "spare",
+                "state": states.get(node.name, "lost"),
+                "agent_pid": node.agent_pid,
+                "scratch": node.scratch,
+            }
+            for node in [*sorted(state.nodes.values(), key=lambda node: order.get(node.name, len(order))), *lost]
+        ],
+        "warnings": list(state.warnings.values()),
+    }
+
+
+def peek(directory: JobDirectory, state: State) -> dict[str, Report]:
+    """Straight from the agents that answer, for when no controller is there to pass it on."""
+    from outlast.wire.requests import Peek
+
+    reports = ask_agents(directory, state, Peek(), Report, _PEEK_PATIENCE)
+    return {name: report for name, report in reports.items() if report.boot == state.nodes[name].boot}
+
+
+def ask_agents(
+    directory: JobDirectory, state: State, request: object, kind: Any, patience: float | None
+) -> dict[str, Any]:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from outlast.wire import frames, tls
+
+    def ask(name: str) -> Any:
+        with suppress(OSError), tls.dial(state.nodes[name].address, client, _PEEK_PATIENCE * 2) as connection:
+            connection.settimeout(patience)
+            return frames.exchange(connection, request, kind)
+        return None
+
+    try:
+        client = tls.context(directory.identity)
+    except OSError:
+        return {}
+    with ThreadPoolExecutor(64) as pool:
+        return {name: reply for name, reply in zip(state.nodes, pool.map(ask, state.nodes), strict=True) if reply}
+
+
+def _mark(mark: Mark | None) -> dict[str, Any] | None:
+    if not mark:
+        return None
+    return {"id": str(mark.checkpoint), "step": mark.checkpoint.step, "time": format_time(mark.time)}

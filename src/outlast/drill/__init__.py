@@ -1,0 +1,1 @@
+"""Rehearsing failures: run a job unbroken and with faults, and compare the results."""

@@ -1,0 +1,53 @@
+"""Comparing what two runs wrote."""
+
+import glob
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from outlast.drill.stage import Stage
+from outlast.errors import UsageError
+
+
+class Comparison(NamedTuple):
+    path: str
+    difference: str | None
+
+
+def results(stage: Stage, patterns: Sequence[str], *, required: bool) -> set[str]:
+    """Files left over from before would compare equal whatever happened, so they do not count."""
+    found: set[str] = set()
+    for pattern in patterns:
+        names = glob.glob(pattern, root_dir=stage.workdir, recursive=True)  # noqa: PTH207 (Path.glob refuses ".")
+        matches = [stage.workdir / name for name in names or [pattern]]
+        files = [file for match in matches for file in ([match] if not match.is_dir() else match.rglob("*"))]
+        written = {str(file.relative_to(stage.workdir)) for file in files if file.is_file() and stage.was_written(file)}
+        if required and not written:
+            raise UsageError(f"--compare {pattern} matches no file that the job wrote in its working directory")
+        found |= written
+    return found
+
+
+def compare(unbroken: Stage, broken: Stage, patterns: Sequence[str]) -> list[Comparison]:
+    expected, found = results(unbroken, patterns, required=True), results(broken, patterns, required=False)
+
+    def difference(name: str) -> str | None:
+        if name not in expected or name not in found:
+            return f"written only by the run with{'out' if name in expected else ''} faults"
+        return _first_difference(unbroken.workdir / name, broken.workdir / name)
+
+    return [Comparison(name, difference(name)) for name in sorted(expected | found)]
+
+
+def _first_difference(one: Path, other: Path) -> str | None:
+    with one.open("rb") as first, other.open("rb") as second:
+        offset = 0
+        while (a := first.read(1 << 20)) == (b := second.read(1 << 20)):
+            if not a:
+                return None
+            offset += len(a)
+    offset += next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+    sizes = one.stat().st_size, other.stat().st_size
+    return f"differs from byte {offset}" + (
+        f" ({sizes[0]} bytes unbroken, {sizes[1]} with faults)" * (sizes[0] != sizes[1])
+    )

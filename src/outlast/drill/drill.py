@@ -1,0 +1,109 @@
+"""The course of a drill."""
+
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from outlast import disk
+from outlast.control.job import Audience
+from outlast.control.state import State
+from outlast.drill.compare import Comparison, compare, results
+from outlast.drill.faults import FAULTS, Fault
+from outlast.drill.stage import Stage
+from outlast.errors import OutlastError
+from outlast.journal import events as ev
+from outlast.journal import log
+from outlast.spec.model import Every, Spec
+from outlast.units import format_duration
+
+_CHECKPOINTS = 10
+_LONGEST_DELAY = 1.0
+
+
+class Findings(NamedTuple):
+    faults: list[str]
+    files: list[Comparison]
+
+
+class Drill:
+    def __init__(self, root: Path, spec: Spec, job_directory: Path, audience: Audience) -> None:
+        self._root, self._spec, self._skip, self._audience = root, spec, job_directory, audience
+
+    def run(self, patterns: Sequence[str]) -> Findings:
+        every = self._spec.checkpoint.every
+        if every.kind != "steps":
+            self._audience.say("Timing the job, to choose fixed checkpoint steps (--every 'N steps' saves this run).")
+            stage = self._stage("timing", Every("never"))
+            state, _ = self._play(stage, [])
+            results(stage, patterns, required=True)
+            every = (
+                Every("steps", max(1, state.step // _CHECKPOINTS))
+                if state.step
+                else Every("time", max(0.05, state.uptime / _CHECKPOINTS))
+            )
+
+        self._audience.say(f"Running it unbroken, with a checkpoint every {every}.")
+        unbroken = self._stage("unbroken", every)
+        state, _ = self._play(unbroken, [])
+        results(unbroken, patterns, required=True)
+        if not state.newest("protected"):
+            raise OutlastError(
+                f"the job protected no checkpoint in {format_duration(state.uptime)}, so there is no resume to try. "
+                "Use outlast.Checkpointer or $OUTLAST_SAVE_DIR in it, or save more often with --every."
+            )
+
+        self._audience.say("Running it again, with faults.")
+        broken = self._stage("broken", every)
+        steps = self._saved_steps(unbroken, every)
+        chosen = {steps[int(fault.share * (len(steps) - 1))]: fault for fault in FAULTS}
+        delay = min(_LONGEST_DELAY, state.uptime / len(steps) / 3)
+        _, struck = self._play(broken, sorted(chosen.items()), delay)
+        if len(struck) < len(chosen):
+            raise OutlastError(
+                "the job was over before every fault could strike. Make it run longer, or save more often."
+            )
+        return Findings(struck, compare(unbroken, broken, patterns))
+
+    def _stage(self, name: str, every: Every) -> Stage:
+        return Stage(self._root / name, self._spec, every, self._skip, self._audience)
+
+    def _saved_steps(self, stage: Stage, every: Every) -> Sequence[int]:
+        events = (entry.event for entry in log.read(stage.directory.journal))
+        seen = sorted({event.checkpoint.step for event in events if isinstance(event, ev.CheckpointReached)})
+        interval = int(every.amount)
+        regular = every.kind == "steps" and seen[-1] >= interval
+        return range(interval, seen[-1] + 1, interval) if regular else seen
+
+    def _play(self, stage: Stage, faults: list[tuple[int, Fault]], delay: float = 0) -> tuple[State, list[str]]:
+        """Each fault strikes `delay` after its step is protected, so that there is work to lose."""
+        struck: list[str] = []
+        told, struck_serial, ripe_at = 0, 0, None
+        with closing(stage.run({number: step for number, (step, _) in enumerate(faults, 1)})) as watching:
+            for state, live in watching:
+                self._audience.progress(state, live)
+                told = self._tell(stage, state, told) if struck else told
+                protected, attempt = state.newest("protected"), state.attempt
+                steady = attempt and attempt.running_since and not attempt.stop and state.serial > struck_serial
+                if len(struck) == len(faults) or not (
+                    steady and protected and protected.step >= faults[len(struck)][0]
+                ):
+                    continue
+                ripe_at = ripe_at or time.monotonic() + delay
+                if time.monotonic() >= ripe_at:
+                    told = told or sum(1 for _ in log.read(stage.directory.journal))
+                    struck.append(f"{faults[len(struck)][1].strike(state)}, with step {protected.step} protected")
+                    self._audience.say(f"Fault: {struck[-1]}.")
+                    struck_serial, ripe_at = state.serial, None
+        if state.outcome != "finished":
+            lines = disk.tail(stage.directory.controller_log, 50)
+            raise OutlastError("\n".join([f"the {stage.root.name} run did not finish:", *lines]))
+        return state, struck
+
+    def _tell(self, stage: Stage, state: State, told: int) -> int:
+        for entry in log.read(stage.directory.journal):
+            if entry.seq > told:
+                self._audience.event(entry.event, state)
+                told = entry.seq
+        return told

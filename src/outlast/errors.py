@@ -1,0 +1,62 @@
+"""Errors that a user can act on, and the exit codes of the command line."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    FINISHED = 0
+    FAILED = 1
+    USAGE = 2
+    NO_CAPACITY = 3
+    NO_USABLE_CHECKPOINT = 4
+    RESUMABLE = 75
+    INTERRUPTED = 130
+
+
+class OutlastError(Exception):
+    """Base of every error that outlast raises on purpose. The message says what to do next."""
+
+    exit_code = Exit.FAILED
+
+
+class UsageError(OutlastError):
+    """The command line or the job file is wrong."""
+
+    exit_code = Exit.USAGE
+
+
+class RefusedError(OutlastError):
+    """The back end will not grant the request, and asking again cannot help."""
+
+    exit_code = Exit.NO_CAPACITY
+
+
+class JobHeldError(OutlastError):
+    """Another controller is in charge of the job."""
+
+    exit_code = Exit.RESUMABLE
+
+
+class JournalError(OutlastError):
+    """The job's journal is damaged, or was written by a newer version."""
+
+
+class CheckpointError(OutlastError):
+    """A checkpoint could not be saved or restored."""
+
+
+class DamagedError(CheckpointError):
+    """Stored bytes are missing, or are not the ones that were saved."""
+
+    exit_code = Exit.NO_USABLE_CHECKPOINT
+
+
+class StateMismatchError(CheckpointError, ValueError):
+    """The state handed to `restore` differs in shape, dtype or keys from the saved one."""
+
+
+def explain(error: BaseException) -> str:
+    """One line for a person: no errno, no class name unless it is all there is."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    return str(error) or type(error).__name__

@@ -1,0 +1,1 @@
+"""What is stored: identities, sealed files, manifests. docs/format.md specifies it."""

@@ -1,0 +1,126 @@
+"""What names a checkpoint and each of its parts."""
+
+import re
+from typing import Literal, Self
+
+import msgspec
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+BLOCK = 1 << 20
+"""The unit of hashing, transfer and parity."""
+
+
+class CheckpointId(Struct, frozen=True, order=True, array_like=True):
+    """Orders a job's checkpoints, and is known to every rank without asking the others.
+
+    The step alone is only a label: `lap` rises whenever a rank saves a step no higher than its last.
+    """
+
+    attempt: int
+    lap: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"{self.attempt}.{self.lap}.{self.step}"
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        found = re.fullmatch(r"(\d{1,18})\.(\d{1,18})\.(\d{1,18})", text, re.ASCII)
+        return cls(*map(int, found.groups())) if found else None
+
+    def next_save(self, step: int) -> "CheckpointId":
+        return CheckpointId(self.attempt, self.lap + (step <= self.step), step)
+
+    def successor(self) -> "CheckpointId":
+        """The lowest id above this one."""
+        return self.next_save(self.step + 1)
+
+
+class Span(Struct, frozen=True):
+    """All ids from one to another, both included."""
+
+    first: CheckpointId
+    last: CheckpointId
+
+    def __contains__(self, checkpoint: CheckpointId) -> bool:
+        return self.first <= checkpoint <= self.last
+
+
+class Piece(Struct, frozen=True):
+    """One rank's share of a checkpoint."""
+
+    rank: int
+    kind: Literal["state", "files"]
+    size: int
+    digest: str
+
+    @property
+    def name(self) -> str:
+        return piece_name(self.rank)
+
+    @property
+    def blocks(self) -> int:
+        return blocks_in(self.size)
+
+
+class Group(Struct, frozen=True):
+    """Nodes that keep parity for each other: `members[i]` lists the pieces of the i-th."""
+
+    code: Literal["xor", "cauchy"]
+    data: int
+    parity: int
+    members: tuple[tuple[Piece, ...], ...]
+
+    @property
+    def key(self) -> str:
+        """Tells parity of this layout from parity of another layout of the same checkpoint."""
+        import xxhash
+
+        return xxhash.xxh3_64_hexdigest(msgspec.json.encode(self))
+
+
+class Parity(Struct, frozen=True):
+    """One parity chunk of one stripe of a group."""
+
+    group: Group
+    stripe: int
+    index: int
+    size: int
+    digest: str
+
+    @property
+    def name(self) -> str:
+        return parity_name(self.group.key, self.stripe, self.index)
+
+
+class Label(Struct, frozen=True, omit_defaults=True):
+    """Stored in every piece and parity file, which can thus be identified wherever it is found."""
+
+    job: str
+    checkpoint: CheckpointId
+    world_size: int
+    piece: Piece | None = None
+    parity: Parity | None = None
+
+    @property
+    def content(self) -> Piece | Parity:
+        content = self.piece or self.parity
+        assert content is not None
+        return content
+
+    def __post_init__(self) -> None:
+        if (self.piece is None) == (self.parity is None):
+            raise ValueError("a label describes either a piece or parity")
+
+
+def piece_name(rank: int) -> str:
+    return f"rank-{rank}.piece"
+
+
+def parity_name(group_key: str, stripe: int, index: int) -> str:
+    return f"{group_key}-{stripe}-{index}.parity"
+
+
+def blocks_in(size: int) -> int:
+    return -(-size // BLOCK)

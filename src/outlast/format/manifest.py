@@ -1,0 +1,49 @@
+"""The manifest: a durable checkpoint exists once this does."""
+
+import msgspec
+from msgspec import Raw, Struct
+
+from outlast.errors import DamagedError
+from outlast.format.identity import FORMAT_VERSION, CheckpointId, Label, Piece
+from outlast.format.sealed import digest_of, refuse_newer
+
+
+class Manifest(Struct, frozen=True):
+    job: str
+    checkpoint: CheckpointId
+    world_size: int
+    time: float
+    pieces: tuple[Piece, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    def label_of(self, piece: Piece) -> Label:
+        return Label(self.job, self.checkpoint, self.world_size, piece)
+
+
+class _Envelope(Struct):
+    version: int
+    hash: str
+    manifest: Raw
+
+
+def encode(manifest: Manifest) -> bytes:
+    body = msgspec.json.encode(manifest)
+    return msgspec.json.encode(_Envelope(FORMAT_VERSION, _hash(FORMAT_VERSION, body), Raw(body)))
+
+
+def decode(data: bytes, what: object) -> Manifest:
+    try:
+        envelope = msgspec.json.decode(data, type=_Envelope)
+        if envelope.hash != _hash(envelope.version, bytes(envelope.manifest)):
+            raise DamagedError(f"{what} is damaged: it fails its hash")
+        refuse_newer(envelope.version, what)
+        return msgspec.json.decode(envelope.manifest, type=Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise DamagedError(f"{what} is damaged: {error}") from None
+
+
+def _hash(version: int, body: bytes) -> str:
+    return digest_of(b"%d" % version + body)

@@ -1,0 +1,206 @@
+"""A sealed file: content, the hash of each block, a label, and a footer.
+
+The label's digest is the hash of the block hashes, so whoever trusts a label can check any block by itself.
+"""
+
+import os
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import xxhash
+
+from outlast.errors import CheckpointError, DamagedError
+from outlast.format.identity import BLOCK, FORMAT_VERSION, CheckpointId, Label, Piece, blocks_in
+
+HASH_SIZE = 16
+_MAGIC = b"OUTLAST\n"
+_FOOTER = struct.Struct("<16sII8s")
+_MAX_LABEL = 1 << 24
+
+
+def hash_block(block: memoryview | bytes) -> bytes:
+    return xxhash.xxh3_128_digest(block)
+
+
+def digest_of(hashes: bytes | bytearray) -> str:
+    return xxhash.xxh3_128_hexdigest(hashes)
+
+
+def trailer(label: Label, hashes: bytes) -> bytes:
+    """What follows the content."""
+    encoded = msgspec.json.encode(label)
+    check = hash_block(encoded + FORMAT_VERSION.to_bytes(4, "little"))
+    return hashes + encoded + _FOOTER.pack(check, len(encoded), FORMAT_VERSION, _MAGIC)
+
+
+def refuse_newer(version: int, what: object) -> None:
+    if version > FORMAT_VERSION:
+        raise CheckpointError(f"{what} has format version {version}, from a newer outlast. Upgrade to read it.")
+
+
+class Seal(msgspec.Struct, frozen=True):
+    """All that is needed to check a sealed file's content, wherever the bytes come from."""
+
+    label: Label
+    hashes: bytes
+
+    @property
+    def size(self) -> int:
+        return self.label.content.size
+
+    def length_of(self, block: int) -> int:
+        return min(BLOCK, self.size - block * BLOCK)
+
+    def require(self, job: str, checkpoint: CheckpointId, name: str, piece: Piece | None = None) -> None:
+        """A sound file in the wrong place is as dangerous as a damaged one."""
+        label = self.label
+        same_place = (label.job, label.checkpoint, label.content.name) == (job, checkpoint, name)
+        if not same_place or piece not in (None, label.piece):
+            raise DamagedError(f"{name} is not the file that was saved: it belongs to another checkpoint")
+
+    def check(self, block: int, found: bytes) -> None:
+        if found != self.hashes[block * HASH_SIZE : (block + 1) * HASH_SIZE]:
+            raise DamagedError(f"{self.label.content.name} is damaged: block {block} fails its hash")
+
+
+def read_seal(read_at: Callable[[int, int], bytes], file_size: int, what: object) -> Seal:
+    """Parse and check everything after the content."""
+    damaged = DamagedError(f"{what} is damaged: it is cut short, or its label fails its hash")
+    if file_size < _FOOTER.size:
+        raise damaged
+    check, length, version, magic = _FOOTER.unpack(read_at(file_size - _FOOTER.size, _FOOTER.size))
+    label_start = file_size - _FOOTER.size - length
+    if magic != _MAGIC or length > _MAX_LABEL or label_start < 0:
+        raise damaged
+    encoded = read_at(label_start, length)
+    if hash_block(encoded + version.to_bytes(4, "little")) != check:
+        raise damaged
+    refuse_newer(version, what)
+    try:
+        label = msgspec.json.decode(encoded, type=Label)
+    except msgspec.DecodeError:
+        raise damaged from None
+    size = label.content.size
+    if size < 0 or size + blocks_in(size) * HASH_SIZE != label_start:
+        raise damaged
+    hashes = read_at(size, label_start - size)
+    if digest_of(hashes) != label.content.digest:
+        raise DamagedError(f"{what} is damaged: its block hashes do not match its label")
+    return Seal(label, hashes)
+
+
+class SealedFile:
+    """Reads a sealed file, and hands out no block that fails its hash."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.file = path.open("rb", buffering=0)
+        except FileNotFoundError:
+            raise DamagedError(f"{path} is missing") from None
+        try:
+            fd = self.file.fileno()
+            self.seal = read_seal(lambda at, size: os.pread(fd, size, at), os.fstat(fd).st_size, path)
+        except BaseException:
+            self.file.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.file.close()
+
+    def blocks(self, wanted: range | None = None) -> Iterator[memoryview]:
+        """Each view is valid until the next is asked for."""
+        buffer = memoryview(bytearray(min(BLOCK, self.seal.size)))
+        for block in range(blocks_in(self.seal.size)) if wanted is None else wanted:
+            view = buffer[: self.seal.length_of(block)]
+            got = os.preadv(self.file.fileno(), [view], block * BLOCK)
+            self.seal.check(block, hash_block(view[:got]))
+            yield view
+
+    def verify(self) -> None:
+        for _ in self.blocks():
+            pass
+
+
+class ContentReader:
+    """Reads the content front to back, straight into the caller's buffers.
+
+    A block is checked as its last byte is read, so nothing read may be trusted before `finish` returns.
+    """
+
+    def __init__(self, source: SealedFile) -> None:
+        self._source, self._hasher, self.position = source, xxhash.xxh3_128(), 0
+
+    def read(self, size: int) -> bytearray:
+        self._require(size)
+        data = bytearray(size)
+        self.read_into(memoryview(data))
+        return data
+
+    def read_into(self, target: memoryview) -> None:
+        seal = self._source.seal
+        self._require(len(target))
+        while target:
+            block, offset = divmod(self.position, BLOCK)
+            left = seal.length_of(block) - offset
+            part, target = target[:left], target[left:]
+            got = os.preadv(self._source.file.fileno(), [part], self.position)
+            self._hasher.update(part[:got])
+            self.position += len(part)
+            if len(part) == left:
+                seal.check(block, self._hasher.digest())
+                self._hasher.reset()
+
+    def skip_to(self, position: int) -> None:
+        while self.position < position:
+            self.read(min(BLOCK, position - self.position))
+
+    def finish(self) -> None:
+        self.skip_to(min(blocks_in(self.position) * BLOCK, self._source.seal.size))
+
+    def _require(self, size: int) -> None:
+        if not 0 <= size <= self._source.seal.size - self.position:
+            raise DamagedError(f"{self._source.seal.label.content.name} is damaged: it ends too soon")
+
+
+class ContentWriter:
+    """Fills an open file with content, block by block, and then seals it."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._hashes, self.size = descriptor, bytearray(), 0
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self._hashes)
+
+    def append(self, block: memoryview) -> None:
+        """Every block but the last must be whole."""
+        self._write(block, self.size)
+        self._hashes += hash_block(block)
+        self.size += len(block)
+
+    def adopt(self, size: int) -> None:
+        """Take as content the first `size` bytes that someone else has already written."""
+        buffer = memoryview(bytearray(min(BLOCK, size)))
+        while self.size < size:
+            got = os.preadv(self._descriptor, [buffer[: size - self.size]], self.size)
+            if got < min(BLOCK, size - self.size):
+                raise DamagedError("the saved state was cut short in scratch")
+            self._hashes += hash_block(buffer[:got])
+            self.size += got
+
+    def seal(self, label: Label) -> None:
+        end = trailer(label, bytes(self._hashes))
+        self._write(memoryview(end), self.size)
+        os.ftruncate(self._descriptor, self.size + len(end))
+        os.fdatasync(self._descriptor)
+
+    def _write(self, data: memoryview, position: int) -> None:
+        while data:
+            written = os.pwrite(self._descriptor, data, position)
+            data, position = data[written:], position + written

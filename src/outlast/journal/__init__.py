@@ -1,0 +1,1 @@
+"""What a job directory holds: the journal, the lease and the inbox."""

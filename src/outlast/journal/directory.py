@@ -1,0 +1,111 @@
+"""Where things are in a job directory. Nothing in it names its own path, so it can be moved."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+from outlast import disk
+from outlast.errors import UsageError
+from outlast.journal.names import IMPORTED_VAULT, OWN_VAULT
+
+HOME = ".outlast"
+_OF_ONE_RUN = (OWN_VAULT, IMPORTED_VAULT, "logs", "machines", "identity.pem", "state.json", "journal")
+"""The journal comes last: until it has moved, the old run is still the directory's job."""
+
+
+@dataclass(frozen=True)
+class JobDirectory:
+    path: Path
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal"
+
+    @property
+    def witness(self) -> Path:
+        return self.journal / "witness"
+
+    @property
+    def lease(self) -> Path:
+        return self.path / "lease"
+
+    @property
+    def inbox(self) -> Path:
+        return self.path / "inbox"
+
+    @property
+    def snapshot(self) -> Path:
+        return self.path / "state.json"
+
+    @property
+    def identity(self) -> Path:
+        return self.path / "identity.pem"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def controller_log(self) -> Path:
+        """Of a controller that runs on its own."""
+        return self.logs / "controller.log"
+
+    @property
+    def machines(self) -> Path:
+        """The back end's own records."""
+        return self.path / "machines"
+
+    @property
+    def handle(self) -> str:
+        """What to type for this job."""
+        return shlex.quote(self.path.name if self.path.parent == Path.cwd() / HOME else str(self.path))
+
+    def exists(self) -> bool:
+        return self.path.is_dir() and any(name.endswith(".jsonl") for name in disk.names_in(self.journal))
+
+    def vault(self, location: str) -> str:
+        return location if "://" in location else str(self.path / location)
+
+    def require_own(self) -> None:
+        """A folder with other things in it would have them written over, or moved by `--fresh`."""
+        if self.path.exists() and not self.lease.is_dir() and not self.exists():
+            if not self.path.is_dir():
+                raise UsageError(f"{self.path} is a file, so it cannot be the job directory")
+            if clashes := sorted(set(disk.names_in(self.path)) & set(_OF_ONE_RUN)):
+                raise UsageError(
+                    f"{self.path} already holds a {clashes[0]!r} that is not outlast's. Choose another --dir."
+                )
+
+    def move_run_aside(self, name: str) -> Path:
+        target = self.path / "earlier" / name
+        disk.make_directory(target)
+        for part in _OF_ONE_RUN:
+            if (self.path / part).exists():
+                (self.path / part).rename(target / part)
+        disk.sync_directory(target)
+        disk.sync_directory(self.path)
+        return target
+
+
+def jobs_in(folder: Path) -> list[JobDirectory]:
+    candidates = (JobDirectory(folder / name) for name in disk.names_in(folder))
+    return [job for job in candidates if job.exists()]
+
+
+def find(job: str | None) -> JobDirectory:
+    """From a name or a directory; with neither, the only job here."""
+    home = Path.cwd() / HOME
+    if job is not None:
+        for path in (home / job, Path(job).absolute()):
+            if JobDirectory(path).exists():
+                return JobDirectory(path)
+    here = jobs_in(home)
+    if job is None and (len(here) == 1 or JobDirectory(Path.cwd()).exists()):
+        return here[0] if len(here) == 1 else JobDirectory(Path.cwd())
+    names = ", ".join(each.path.name for each in here)
+    if job is None and here:
+        raise UsageError(f"there are {len(here)} jobs here. Name one: {names}")
+    start = "there is no job here" if job is None else f"there is no job called {job!r}"
+    raise UsageError(
+        f"{start}. " + (f"The jobs here: {names}" if here else "Give its directory, or start one with `outlast run`.")
+    )

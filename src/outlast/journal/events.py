@@ -1,0 +1,234 @@
+"""Everything that can happen to a job. These are stored: add events and defaulted fields, and change nothing."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from outlast.format.identity import CheckpointId
+from outlast.spec.model import Spec
+from outlast.wire.control import Address, Level, Milestone, Phase, Source, WorkerExit
+
+Cause = Literal[
+    "user",
+    "job_error",
+    "hang",
+    "out_of_memory",
+    "node_loss",
+    "preemption",
+    "maintenance",
+    "time_limit",
+    "no_capacity",
+    "unusable_checkpoint",
+    "controller_loss",
+    "setup",
+]
+OWN_FAULTS: tuple[Cause, ...] = ("job_error", "hang", "out_of_memory")
+"""These use `restart.max_failures`."""
+MACHINE_FAULTS: tuple[Cause, ...] = ("node_loss", "preemption", "maintenance", "time_limit")
+"""These use `restart.max_interruptions`."""
+
+Outcome = Literal["finished", "failed", "suspended", "cancelled"]
+Wish = Literal["suspend", "cancel", "checkpoint"]
+
+
+def _snake_case(name: str) -> str:
+    return "".join(f"_{letter.lower()}" if letter.isupper() else letter for letter in name).lstrip("_")
+
+
+class _Event(Struct, frozen=True, tag_field="type", tag=_snake_case):
+    pass
+
+
+class JobCreated(_Event, frozen=True):
+    id: str
+    spec: Spec
+
+
+class SettingsChanged(_Event, frozen=True):
+    spec: Spec
+    changes: tuple[str, ...]
+
+
+class ControllerStarted(_Event, frozen=True):
+    epoch: int
+    host: str
+    pid: int
+
+
+class JobResumed(_Event, frozen=True):
+    """The user wants an ended job to run again, with new budgets."""
+
+
+class RollbackRequested(_Event, frozen=True):
+    checkpoint: CheckpointId
+    imported_from: str | None = None
+
+
+class JobEnding(_Event, frozen=True):
+    """The outcome is decided. Saving, flushing and giving the machines back are still to come."""
+
+    outcome: Outcome
+    cause: Cause | None
+    detail: str
+    exit_code: int
+    abrupt: bool = False
+    log: str | None = None
+    """The file, within the logs, whose tail explains a failure."""
+
+
+class JobEnded(_Event, frozen=True):
+    outcome: Outcome
+
+
+class AllocationRequested(_Event, frozen=True):
+    """Written before the back end is asked. A higher revision amends the request of the same name."""
+
+    name: str
+    revision: int
+    count: int
+    prefer: tuple[str, ...]
+    exclude: tuple[str, ...]
+
+
+class AllocationChanged(_Event, frozen=True):
+    name: str
+    state: str
+    reason: str
+
+
+class AllocationAbandoned(_Event, frozen=True):
+    """Written before the machines are given back."""
+
+    name: str
+
+
+class AllocationReleased(_Event, frozen=True):
+    name: str
+
+
+class NodeJoined(_Event, frozen=True):
+    name: str
+    boot: str
+    address: Address
+    domain: str
+    agent_pid: int
+    scratch: str
+
+
+class NodesLost(_Event, frozen=True):
+    names: tuple[str, ...]
+    cause: Cause
+    detail: str
+    last_seen: float
+
+
+class AttemptPlanned(_Event, frozen=True):
+    serial: int
+    attempt: int
+    """Unlike `serial`, this counts only tries that get as far as starting workers."""
+    nodes: tuple[str, ...]
+    world_size: int
+    origin: CheckpointId | None
+    durable: Milestone | None
+    """The newest usable checkpoint in durable storage."""
+    salvage: bool = False
+    """No workers will start: the origin is only to be rebuilt and flushed."""
+
+
+class AttemptLaunched(_Event, frozen=True):
+    attempt: int
+    master_port: int
+    sources: dict[Source, tuple[int, ...]]
+    """The ranks restored from each level."""
+
+
+class AttemptRunning(_Event, frozen=True):
+    attempt: int
+    origin: CheckpointId | None
+    sources: dict[Source, tuple[int, ...]]
+    after: str | None
+    """What ended the attempt before."""
+    recovery: bool
+    seconds: float
+
+
+class AttemptProgressed(_Event, frozen=True):
+    """Every rank has got past the step that it started from."""
+
+    attempt: int
+    step: int
+
+
+class AttemptStopping(_Event, frozen=True):
+    """`cause` is a first impression; AttemptEnded has the verdict."""
+
+    phase: Phase
+    cause: Cause | None = None
+    detail: str = ""
+    rank: int | None = None
+
+
+class AttemptEnded(_Event, frozen=True):
+    attempt: int
+    cause: Cause | None
+    detail: str
+    last_alive: float
+    step: int | None = None
+    rank: int | None = None
+    node: str | None = None
+    exits: tuple[WorkerExit, ...] = ()
+    """Of the ranks that failed by themselves, earliest first."""
+
+
+class CheckpointRequested(_Event, frozen=True):
+    pass
+
+
+class CheckpointReached(_Event, frozen=True):
+    level: Level
+    checkpoint: CheckpointId
+    at: float
+    size: int
+    seconds: float
+
+
+class CheckpointPassedOver(_Event, frozen=True):
+    checkpoint: CheckpointId
+    reason: str
+
+
+class WarningRaised(_Event, frozen=True):
+    topic: str
+    message: str
+
+
+class WarningCleared(_Event, frozen=True):
+    topic: str
+
+
+Event = (
+    JobCreated
+    | SettingsChanged
+    | ControllerStarted
+    | JobResumed
+    | RollbackRequested
+    | JobEnding
+    | JobEnded
+    | AllocationRequested
+    | AllocationChanged
+    | AllocationAbandoned
+    | AllocationReleased
+    | NodeJoined
+    | NodesLost
+    | AttemptPlanned
+    | AttemptLaunched
+    | AttemptRunning
+    | AttemptProgressed
+    | AttemptStopping
+    | AttemptEnded
+    | CheckpointRequested
+    | CheckpointReached
+    | CheckpointPassedOver
+    | WarningRaised
+    | WarningCleared
+)

@@ -1,0 +1,39 @@
+"""Requests to a running controller, one file each, because only the controller may write the journal."""
+
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from outlast import disk
+from outlast.journal.events import Wish
+
+
+class _Message(Struct):
+    version: int
+    epoch: int
+    wish: Wish
+
+
+def post(folder: Path, epoch: int, wish: Wish) -> None:
+    folder.mkdir(exist_ok=True)
+    name = f"{time.time_ns()}-{os.urandom(4).hex()}.json"
+    disk.write(folder / name, msgspec.json.encode(_Message(1, epoch, wish)), sync=False)
+
+
+def collect(folder: Path, epoch: int) -> Iterator[Wish]:
+    """What was meant for an earlier controller is dropped: its sender has taken over, or given up."""
+    for name in disk.names_in(folder):
+        if name.endswith(".json"):
+            try:
+                message = msgspec.json.decode((folder / name).read_bytes(), type=_Message)
+            except msgspec.DecodeError:
+                message = None
+            if message and message.epoch > epoch:
+                continue
+            if message and message.epoch == epoch:
+                yield message.wish
+            (folder / name).unlink()

@@ -1,0 +1,110 @@
+"""Who is in charge of a job. It needs no file locks, which NFS and Lustre may not honour.
+
+A controller claims epoch N by hard-linking a finished file to `lease/N`. Claims stay, so epochs only grow.
+The lease keeps rivals from starting; that a deposed holder does no harm is the work of fencing.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from outlast import disk
+from outlast.errors import JobHeldError
+from outlast.processes import Process
+
+RENEW_INTERVAL = 1.0
+TAKEOVER_SILENCE = 120.0
+"""Longer than NFS caches a file's attributes."""
+
+
+class Holder(Struct, frozen=True):
+    version: int
+    epoch: int
+    process: Process
+
+
+def holder(folder: Path) -> tuple[Holder, bool | None] | None:
+    """The latest holder and whether it still is one; None for that where it cannot be told from here."""
+    if not (epoch := _latest(folder)):
+        return None
+    found = msgspec.json.decode((folder / str(epoch)).read_bytes(), type=Holder)
+    return found, False if (folder / f"{epoch}.released").exists() else found.process.alive()
+
+
+class Lease:
+    def __init__(self, folder: Path, epoch: int) -> None:
+        self._folder, self.epoch, self._beats = folder, epoch, 0
+
+    @classmethod
+    def acquire(
+        cls, folder: Path, waiting: Callable[[str], None] = lambda _: None, silence: float = TAKEOVER_SILENCE
+    ) -> "Lease":
+        disk.make_directory(folder)
+        while True:
+            last, alive = holder(folder) or (None, False)
+            if last and (alive or (alive is None and _is_beating(folder, last, silence, waiting))):
+                raise JobHeldError(f"the job is held by pid {last.process.pid} on {last.process.host}")
+            epoch = last.epoch + 1 if last else 1
+            if _claim(folder, Holder(1, epoch, Process.of(os.getpid()))):
+                return cls(folder, epoch)
+
+    def renew(self) -> None:
+        if (self._folder / str(self.epoch + 1)).exists():
+            raise JobHeldError("another controller has taken the job over")
+        self._beats += 1
+        disk.write(self._folder / f"{self.epoch}.beat", b"%d" % self._beats, sync=False)
+
+    def release(self) -> None:
+        with suppress(OSError):
+            (self._folder / f"{self.epoch}.released").touch()
+            (self._folder / f"{self.epoch}.beat").unlink(missing_ok=True)
+
+
+def _latest(folder: Path) -> int:
+    return max((int(name) for name in disk.names_in(folder) if name.isascii() and name.isdigit()), default=0)
+
+
+def _claim(folder: Path, claimant: Holder) -> bool:
+    draft = folder / f".claim-{os.urandom(8).hex()}"
+    disk.write(draft, msgspec.json.encode(claimant))
+    try:
+        os.link(draft, folder / str(claimant.epoch))
+    except OSError as error:
+        # NFS may lose the reply to a link that it made. The link count knows.
+        if draft.stat().st_nlink != 2:
+            if isinstance(error, FileExistsError):
+                return False
+            raise
+    finally:
+        draft.unlink()
+    disk.sync_directory(folder)
+    return True
+
+
+def _is_beating(folder: Path, last: Holder, silence: float, waiting: Callable[[str], None]) -> bool:
+    """Judged on our own clock: the two hosts' clocks need not agree."""
+
+    def beat() -> bytes | None:
+        with suppress(FileNotFoundError):
+            return (folder / f"{last.epoch}.beat").read_bytes()
+        return None
+
+    first, started, told = beat(), time.monotonic(), False
+    while (waited := time.monotonic() - started) < silence:
+        if (folder / f"{last.epoch}.released").exists():
+            return False
+        if beat() not in (first, None):
+            return True
+        if waited > 3 * RENEW_INTERVAL and not told:
+            told = True
+            waiting(
+                f"Pid {last.process.pid} on {last.process.host} holds the job but is silent; "
+                f"taking over after {silence:.0f}s of that."
+            )
+        time.sleep(0.1)
+    return False

@@ -1,0 +1,143 @@
+"""The journal: JSON lines, each with a version, a sequence number and a checksum.
+
+Each controller epoch has a segment of its own, with one writer. A segment's first line says which segment
+it continues, and its sequence number says from where; so whatever a deposed writer adds later is never read.
+"""
+
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from outlast import disk
+from outlast.errors import JournalError
+from outlast.journal.events import Event
+
+VERSION = 1
+_CHECK_SIZE = len(b',"crc":"01234567"}\n')
+
+
+class Entry(Struct, frozen=True, omit_defaults=True):
+    v: int
+    seq: int
+    time: float
+    event: Event
+    follows: int | None = None
+    """On a segment's first line: the epoch of the segment before, or 0."""
+
+
+class Position(Struct, frozen=True):
+    """The end of the journal. If it is the same, so is everything before it."""
+
+    epoch: int = 0
+    size: int = 0
+
+
+_ENTRIES = msgspec.json.Decoder(Entry)
+
+
+def position(folder: Path) -> Position:
+    epochs = _epochs(folder)
+    return Position(epochs[-1], _segment(folder, epochs[-1]).stat().st_size) if epochs else Position()
+
+
+def read(folder: Path) -> Iterator[Entry]:
+    """Takes no lock, and may be called while a controller writes."""
+    chain: list[tuple[int, int | None]] = []
+    epochs, end = _epochs(folder), None
+    epoch = epochs[-1] if epochs else 0
+    while epoch:
+        first = next(_entries(_segment(folder, epoch)), None)
+        if first is None or first.follows is None or first.follows >= epoch:
+            raise _damaged(_segment(folder, epoch), 1)
+        chain.append((epoch, end))
+        epoch, end = first.follows, first.seq
+    expected = 1
+    for epoch, end in reversed(chain):
+        line = 0
+        for line, entry in enumerate(_entries(_segment(folder, epoch)), 1):
+            if entry.seq != expected:
+                raise _damaged(_segment(folder, epoch), line)
+            yield entry
+            if (expected := expected + 1) == end:
+                break
+        if end not in (None, expected):
+            raise _damaged(_segment(folder, epoch), line + 1)
+
+
+class Writer:
+    """For the holder of the lease. `follows` and `seq` say where the journal ended when it was read."""
+
+    def __init__(self, folder: Path, epoch: int, follows: int, seq: int) -> None:
+        self._path, self._follows, self.seq = _segment(folder, epoch), follows, seq
+        self.position = Position(epoch, 0)
+
+    def append(self, events: Iterable[Event], now: float) -> list[Entry]:
+        """Durable on return."""
+        size = self.position.size
+        entries = [
+            Entry(VERSION, seq, now, event, None if size or seq > self.seq + 1 else self._follows)
+            for seq, event in enumerate(events, self.seq + 1)
+        ]
+        data = b"".join(map(_line, entries))
+        if size:
+            # Opened anew each time, which on NFS is what makes the lines visible to other hosts.
+            with self._path.open("r+b") as file:
+                file.seek(size)
+                file.write(data)
+                file.flush()
+                os.fdatasync(file.fileno())
+        elif data:
+            disk.make_directory(self._path.parent)
+            disk.write(self._path, data)
+        self.seq, self.position = self.seq + len(entries), Position(self.position.epoch, size + len(data))
+        return entries
+
+
+def _line(entry: Entry) -> bytes:
+    body = msgspec.json.encode(entry)[:-1]
+    return body + _check(body)
+
+
+def _check(body: bytes) -> bytes:
+    return b',"crc":"%08x"}\n' % zlib.crc32(body)
+
+
+def _entries(path: Path) -> Iterator[Entry]:
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise JournalError(f"{path} is missing, so the job's history is incomplete. Restore it from a copy.") from None
+    with file:
+        for number, line in enumerate(file, 1):
+            if line[-_CHECK_SIZE:] != _check(line[:-_CHECK_SIZE]):
+                # A write cut short by a crash, or still under way, can only be the last line.
+                if not line.endswith(b"\n") or (b"\0" in line and not file.read(1)):
+                    return
+                raise _damaged(path, number)
+            try:
+                entry: Entry | None = _ENTRIES.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                entry = None
+            if entry is None or entry.v > VERSION:
+                raise JournalError(f"{path}:{number} was written by a newer outlast. Upgrade to open this job.")
+            yield entry
+
+
+def _damaged(path: Path, line: int) -> JournalError:
+    return JournalError(
+        f"{path}:{line}: the journal is damaged here. Restore the file from a copy, "
+        "or start over with `outlast run --fresh`, which keeps the old files."
+    )
+
+
+def _segment(folder: Path, epoch: int) -> Path:
+    return folder / f"{epoch:06}.jsonl"
+
+
+def _epochs(folder: Path) -> list[int]:
+    stems = (name.removesuffix(".jsonl") for name in disk.names_in(folder) if name.endswith(".jsonl"))
+    return sorted(int(stem) for stem in stems if stem.isascii() and stem.isdigit())

@@ -1,0 +1,85 @@
+"""Naming a process so that it is never confused with a later one that has the same pid."""
+
+import os
+import signal
+import socket
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+
+
+class Process(Struct, frozen=True):
+    host: str
+    boot: str
+    namespace: str
+    pid: int
+    started: int
+    """Clock ticks since boot: unlike a wall-clock start time, it stays put when the clock is set."""
+
+    @classmethod
+    def of(cls, pid: int) -> Self:
+        found = _state_and_start(pid)
+        return cls(socket.gethostname(), *_pid_space(), pid, found[1] if found else -1)
+
+    def alive(self) -> bool | None:
+        """None when it cannot be told from here."""
+        boot, namespace = _pid_space()
+        if boot != self.boot:
+            return False if self.host == socket.gethostname() else None
+        return self._state() not in "ZX" if namespace == self.namespace else None
+
+    def kill(self) -> None:
+        if self.alive():
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+
+    def _state(self) -> str:
+        found = _state_and_start(self.pid)
+        return found[0] if found and found[1] == self.started else "X"
+
+
+def is_frozen(pid: int) -> bool:
+    """Stopped by a signal. A process held by a debugger does not count."""
+    found = _state_and_start(pid)
+    return found is not None and found[0] == "T"
+
+
+def children(pid: int) -> list[int]:
+    """Of the main thread. Cheap enough to poll, unlike a scan of every process."""
+    with suppress(OSError):
+        return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    return []
+
+
+def descendants(pid: int) -> list[int]:
+    return [each for child in children(pid) for each in (child, *descendants(child))]
+
+
+def carrying(variable: str, values: set[str]) -> list[Process]:
+    """Live processes that inherited one of our random marks in their environment."""
+    import psutil
+
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            identity = Process.of(process.pid)
+            if process.environ().get(variable) in values and process.pid != os.getpid():
+                found.append(identity)
+    return found
+
+
+def _state_and_start(pid: int) -> tuple[str, int] | None:
+    try:
+        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    return fields[0].decode(), int(fields[19])
+
+
+@cache
+def _pid_space() -> tuple[str, str]:
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return boot, str(Path("/proc/self/ns/pid").readlink())

@@ -1,0 +1,41 @@
+"""What differs between two sets of settings, in the job file's own terms."""
+
+import shlex
+from collections.abc import Iterator
+
+from msgspec import Struct, structs
+
+from outlast.spec.model import Capacity, Checkpoint, Moment, Restart, Spec
+from outlast.units import format_duration, format_time
+
+
+def changes(old: Spec, new: Spec) -> list[str]:
+    before, after = dict(_flatten(old, "")), dict(_flatten(new, ""))
+    return [
+        f"{key}: {_show(key, before.get(key))} -> {_show(key, after.get(key))}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _flatten(section: Struct, prefix: str) -> Iterator[tuple[str, object]]:
+    for field in structs.fields(section):
+        value = getattr(section, field.name)
+        if isinstance(value, Capacity | Checkpoint | Restart):
+            yield from _flatten(value, f"{field.name}.")
+        elif isinstance(value, dict):
+            yield from ((f"{field.name}.{name}", text) for name, text in value.items())
+        else:
+            yield prefix + field.name, value
+
+
+def _show(key: str, value: object) -> str:
+    if value is None or value == ():
+        return "none"
+    if isinstance(value, Moment):
+        return format_duration(value.seconds) if value.relative else format_time(value.seconds)
+    if isinstance(value, tuple):
+        return shlex.join(map(str, value))
+    if isinstance(value, int | float) and key.endswith(("_timeout", "_grace", "_every", "_limit")):
+        return format_duration(value)
+    return str(value)

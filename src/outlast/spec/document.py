@@ -1,0 +1,169 @@
+"""From the bytes of a job file to a tree of text with line numbers.
+
+Scalars stay the text that was typed: YAML's own typing would turn `1.10`, `010` and `no` into something else.
+"""
+
+import codecs
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from outlast.errors import UsageError, explain
+
+MAX_BYTES = 1_000_000
+MAX_DEPTH = 16
+MAX_VALUES = 20_000
+"""Counted with every alias expanded."""
+
+
+@dataclass(frozen=True)
+class Value:
+    content: "str | list[Value] | list[Pair] | None"
+    line: int
+    is_mapping: bool = False
+    quoted: bool = False
+
+
+@dataclass(frozen=True)
+class Pair:
+    key: str
+    line: int
+    value: Value
+
+
+class _Refusal(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        self.line, self.message = line, message
+
+
+def read_file(path: Path) -> Value:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(
+            f"cannot read the job file. {explain(error)}\nA command goes after --: outlast run -- COMMAND"
+        ) from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path}: over 1 MB, too large for a job file. A command goes after --.")
+    return parse(_decode(data, path), str(path))
+
+
+def parse(text: str, source: str) -> Value:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.error import MarkedYAMLError
+    from ruamel.yaml.reader import ReaderError
+
+    try:
+        return _Builder(YAML(typ="base", pure=True).parse(text)).document()
+    except _Refusal as refusal:
+        line, message = refusal.line, refusal.message
+    except MarkedYAMLError as error:
+        line, message = _describe(error, text)
+    except ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        message = "this is not text: it holds a control character. A command goes after --"
+    except (ValueError, OverflowError, AssertionError) as error:
+        line, message = 1, f"not valid YAML: {error}"
+    raise UsageError(f"{source}:{line}: {message}")
+
+
+def _describe(error: Any, text: str) -> tuple[int, str]:
+    # An unclosed quote or bracket is found at the end of the file, but is fixed where it opens.
+    opened = error.context_mark and any(word in error.context for word in ("quoted", "flow", "simple key"))
+    line = (error.context_mark if opened else error.problem_mark).line + 1
+    if "'\\t'" in error.problem:
+        return line, "a tab character: indent with spaces"
+    if "mapping values are not allowed" in error.problem:
+        return line, "not valid YAML: check the indentation, and quote a value that holds ': '"
+    return min(line, text.count("\n") + 1), f"not valid YAML: {error.problem}"
+
+
+def _decode(data: bytes, path: Path) -> str:
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        # Guessing a code page could change a path or an argument without anyone noticing.
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+class _Builder:
+    """Works on the parser's events, so the limits act before anything large is built."""
+
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._anchors: dict[str, tuple[Value, int]] = {}
+        self._count = 0
+
+    def document(self) -> Value:
+        found = Value(None, 1)
+        for event in self._events:
+            if type(event).__name__ == "DocumentStartEvent":
+                value = self._value(next(self._events), 0)
+                if value.content is not None and found.content is not None:
+                    raise _Refusal(value.line, "a second document starts here; a job file holds one job")
+                found = found if value.content is None else value
+        return found
+
+    def _value(self, event: Any, depth: int) -> Value:
+        kind, line, before = type(event).__name__, event.start_mark.line + 1, self._count
+        if depth > MAX_DEPTH:
+            raise _Refusal(line, f"nested more than {MAX_DEPTH} levels deep")
+        if kind == "AliasEvent":
+            if event.anchor not in self._anchors:
+                raise _Refusal(line, f"*{event.anchor} names no earlier anchor; quote it if it is text")
+            value, size = self._anchors[event.anchor]
+            self._grow(size, line)
+            return value
+        if event.tag and not str(event.tag).endswith((":str", "!!str")):
+            raise _Refusal(line, "YAML tags are not used here; quote a value that starts with !")
+        self._grow(1, line)
+        if kind == "ScalarEvent":
+            empty = not event.style and not event.value
+            value = Value(None if empty else event.value, line, quoted=bool(event.style))
+        elif kind == "SequenceStartEvent":
+            value = Value([self._value(item, depth + 1) for item in self._until("SequenceEndEvent")], line)
+        else:
+            value = Value(self._pairs(depth + 1), line, is_mapping=True)
+        if event.anchor:
+            self._anchors[event.anchor] = (value, self._count - before)
+        return value
+
+    def _pairs(self, depth: int) -> list[Pair]:
+        own: list[Pair] = []
+        merged: dict[str, Pair] = {}
+        for event in self._until("MappingEndEvent"):
+            key, value = self._value(event, depth), self._value(next(self._events), depth)
+            if not isinstance(key.content, str):
+                raise _Refusal(key.line, "a key must be a plain word; quote a value that starts with {")
+            if key.content == "<<" and value.is_mapping:
+                merged |= {pair.key: pair for pair in pairs_of(value)}
+            else:
+                own.append(Pair(key.content, key.line, value))
+        keys = {pair.key for pair in own}
+        return [pair for pair in merged.values() if pair.key not in keys] + own
+
+    def _until(self, end: str) -> Iterator[Any]:
+        while type(event := next(self._events)).__name__ != end:
+            yield event
+
+    def _grow(self, amount: int, line: int) -> None:
+        self._count += amount
+        if self._count > MAX_VALUES:
+            raise _Refusal(line, f"more than {MAX_VALUES:,} values, counting what aliases expand to")
+
+
+def pairs_of(value: Value) -> list[Pair]:
+    items = value.content if isinstance(value.content, list) else []
+    return [item for item in items if isinstance(item, Pair)]

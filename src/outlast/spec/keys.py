@@ -1,0 +1,216 @@
+"""Every key of the job file and how its value is read. A reader raises ValueError with the fix."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from outlast.spec.document import Value, pairs_of
+from outlast.spec.model import Every, Moment
+from outlast.units import parse_duration, parse_time
+
+Reader = Callable[[Value], object]
+
+_UNSET = ("none", "null", "~")
+_OFF = (*_UNSET, "never", "off", "no", "false")
+
+
+class RelativePath(str):
+    """A path still to be joined to the folder of whatever named it: the job file or the command line."""
+
+
+def nearest(word: str, options: Iterable[str]) -> str | None:
+    return next(iter(difflib.get_close_matches(word[:80].lower(), list(options), 1, 0.6)), None)
+
+
+def text(value: Value) -> str:
+    if not isinstance(value.content, str):
+        raise ValueError("expected one value, not a list or a section; quote text that holds ': '")
+    if "\0" in value.content:
+        raise ValueError("holds a NUL character")
+    return value.content
+
+
+def _word(value: Value) -> str:
+    return " ".join(text(value).lower().split())
+
+
+def words(value: Value) -> tuple[str, ...]:
+    if isinstance(value.content, str):
+        return (text(value),)
+    if value.is_mapping:
+        raise ValueError("expected a list, such as [a, b]")
+    return tuple(text(item) for item in value.content or [] if isinstance(item, Value))
+
+
+def optional(reader: Reader, unset: object = None) -> Reader:
+    def read(value: Value) -> object:
+        return unset if isinstance(value.content, str) and _word(value) in _UNSET else reader(value)
+
+    return read
+
+
+def choice(*options: str, **aliases: str) -> Reader:
+    def read(value: Value) -> str:
+        word = _word(value).replace("_", "-")
+        if word in options or word in aliases:
+            return aliases.get(word, word)
+        guess = nearest(word, options)
+        hint = f" Did you mean {guess}?" if guess else ""
+        raise ValueError(f"{text(value)!r} is not one of {', '.join(options)}.{hint}")
+
+    return read
+
+
+def _whole_number(word: str, least: int, most: int) -> int:
+    if re.fullmatch(r"[+-]?\d{1,18}(_\d{3})*(\.0{1,2})?", word, re.ASCII):
+        number = int(word.partition(".")[0])
+        if least <= number <= most:
+            return number
+    raise ValueError(f"expected a whole number from {least} to {most:,}, not {word!r}")
+
+
+def count(least: int, most: int = 1_000_000) -> Reader:
+    return lambda value: _whole_number(_word(value), least, most)
+
+
+def duration(least: float = 0) -> Reader:
+    def read(value: Value) -> float:
+        seconds = parse_duration(text(value))
+        if seconds < least:
+            raise ValueError(f"must be at least {least:g}s")
+        return seconds
+
+    return read
+
+
+def path(value: Value) -> str:
+    if not text(value).strip():
+        raise ValueError("expected a path")
+    expanded = os.path.expandvars(text(value))
+    if unset := re.search(r"\$\{?([A-Z_][A-Z0-9_]*)", expanded):
+        raise ValueError(f"names the variable {unset[1]}, which is not set")
+    try:
+        return RelativePath(Path(expanded).expanduser())
+    except RuntimeError:
+        raise ValueError(f"cannot find the home folder in {expanded!r}") from None
+
+
+def command(value: Value) -> str | tuple[str, ...]:
+    found = text(value) if isinstance(value.content, str) or value.is_mapping else words(value)
+    if not found or not (found if isinstance(found, str) else found[0]).strip():
+        raise ValueError("is empty")
+    return found
+
+
+def name(value: Value) -> str:
+    found = text(value).strip()
+    if not found or found[0] in ".-" or len(found.encode(errors="replace")) > 100:
+        raise ValueError("must be 1 to 100 bytes long and not start with . or -")
+    if not found.isprintable() or "/" in found:
+        raise ValueError("becomes a folder's name, so it cannot hold / or control characters")
+    return found
+
+
+def _variable(word: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", word, re.ASCII):
+        # Only the part before `=` is shown: the rest may be a secret.
+        raise ValueError(f"{word.partition('=')[0]!r} must be a variable's name alone, such as API_TOKEN")
+    return word
+
+
+def environment(value: Value) -> dict[str, str]:
+    if not value.is_mapping:
+        raise ValueError("expected NAME: value pairs, one to a line")
+    found: dict[str, str] = {}
+    for pair in pairs_of(value):
+        if pair.key in found:
+            raise ValueError(f"sets {pair.key} twice")
+        found[_variable(pair.key)] = "" if pair.value.content is None else text(pair.value)
+    return found
+
+
+def every(value: Value) -> Every:
+    word = _word(value)
+    if word == "auto" or word in _OFF:
+        return Every("auto" if word == "auto" else "never")
+    if steps := re.fullmatch(r"(.+?) ?steps?", word):
+        return Every("steps", _whole_number(steps[1], 1, 10**15))
+    if word.isdecimal():
+        raise ValueError(f"{word} is ambiguous without a unit: write {word} steps, {word}s or {word}m")
+    if not word[:1].isdigit() and not word.startswith("."):
+        guess = nearest(word, ("auto", "never"))
+        hint = f" Did you mean {guess}?" if guess else ""
+        raise ValueError(f"expected auto, never, a duration (30m) or steps (1000 steps).{hint}")
+    if (seconds := parse_duration(word)) <= 0:
+        raise ValueError("must be more than zero; `never` turns checkpoints off")
+    return Every("time", seconds)
+
+
+def redundancy(value: Value) -> object:
+    if losses := re.fullmatch(r"rs ?: ?(\d{1,4})", _word(value)):
+        return f"rs:{_whole_number(losses[1], 1, 32)}"
+    return choice("auto", "none", "partner", "xor", "rs:2", **dict.fromkeys(_OFF, "none"))(value)
+
+
+def durable(value: Value) -> str:
+    if _word(value) == "auto" or _word(value) in _OFF:
+        return "auto" if _word(value) == "auto" else "none"
+    if "://" in text(value):
+        raise ValueError("expected a directory or `none`")
+    return path(value)
+
+
+def moment(value: Value) -> Moment:
+    if re.match(r"\s*\d{4}-\d\d-\d\d", text(value)):
+        return Moment(parse_time(text(value)), relative=False)
+    return Moment(parse_duration(text(value)), relative=True)
+
+
+def hang_timeout(value: Value) -> object:
+    if _word(value) == "auto" or _word(value) in _OFF:
+        return "auto" if _word(value) == "auto" else "never"
+    return duration(0.1)(value)
+
+
+def exit_codes(value: Value) -> tuple[int, ...]:
+    return tuple(_whole_number(code, 1, 255) for code in " ".join(words(value)).replace(",", " ").split())
+
+
+KEYS: dict[str, Reader] = {
+    "command": command,
+    "name": name,
+    "workdir": path,
+    "env": environment,
+    "secrets": optional(lambda value: tuple(map(_variable, words(value))), ()),
+    "sync": optional(words, ()),
+    "outputs": optional(words, ()),
+    "app": choice("auto", "generic", auto="generic"),
+    "backend": choice("auto", "local", auto="local"),
+    "nodes": count(1),
+    "spares": count(0),
+    "tasks_per_node": count(1, 4096),
+    "launch": choice("auto", "each", "once"),
+    "capacity.tier": choice("on-demand", "spot", "reserved"),
+    "capacity.valid_after": optional(moment),
+    "capacity.valid_until": optional(moment),
+    "capacity.time_limit": optional(duration(1)),
+    "capacity.startup_script": optional(text),
+    "checkpoint.every": every,
+    "checkpoint.redundancy": redundancy,
+    "checkpoint.scratch": path,
+    "checkpoint.durable": durable,
+    "checkpoint.durable_every": duration(),
+    "checkpoint.keep": count(1),
+    "checkpoint.keep_every": optional(duration(1)),
+    "restart.max_failures": count(0),
+    "restart.max_interruptions": count(0),
+    "restart.fatal_exit_codes": optional(exit_codes, ()),
+    "restart.heartbeat_timeout": duration(0.5),
+    "restart.stop_grace": duration(),
+    "restart.repair_timeout": duration(),
+    "restart.hang_timeout": hang_timeout,
+    "notices": choice("auto", "none", **dict.fromkeys(_OFF, "none")),
+}
+SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

@@ -1,0 +1,179 @@
+"""Join a job file, options and a command into a Spec, reporting every mistake at once."""
+
+import hashlib
+import json
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from outlast.errors import UsageError
+from outlast.spec import document, keys
+from outlast.spec.document import Pair, Value
+from outlast.spec.model import Spec
+
+_LAUNCHERS = {"srun", "mpirun", "mpiexec"}
+_INTERPRETER = re.compile(r"python[\d.]*|(ba|z|da)?sh|env|exec|julia|perl|Rscript|node")
+_MOST_MISTAKES = 40
+
+
+@dataclass(frozen=True)
+class Override:
+    """A key given on the command line; `flag` is how it was typed."""
+
+    flag: str
+    key: str
+    text: str
+
+
+def load(file: Path | None, overrides: Sequence[Override] = (), command: Sequence[str] = ()) -> Spec:
+    settings = _Settings()
+    home = file.absolute().parent if file else Path.cwd()
+    if file:
+        settings.read_file(file, home)
+    for override in overrides:
+        settings.read_override(override)
+    if command:
+        settings.read("command", Value([Value(word, 0) for word in command], 0), "after --", home)
+    if "command" not in settings.places:
+        where = f"{file}:1: command: missing" if file else "no command to run"
+        settings.mistakes.append(f"{where}. Give one in the job file, or after --: outlast run -- COMMAND")
+    settings.values.setdefault("workdir", os.path.normpath(home))
+    settings.cross_check()
+    if settings.mistakes:
+        shown, more = settings.mistakes[:_MOST_MISTAKES], len(settings.mistakes) - _MOST_MISTAKES
+        raise UsageError("\n".join(shown + [f"and {more} more mistakes"] * (more > 0)))
+    return settings.build()
+
+
+def default_name(command: str | Sequence[str], env: dict[str, str]) -> str:
+    digest = hashlib.sha256(json.dumps([command, env], sort_keys=True).encode()).hexdigest()
+    return f"{program_name(command)}-{digest[:6]}"
+
+
+def program_name(command: str | Sequence[str]) -> str:
+    """What a person would call the program: `train` for `python -u train.py`."""
+    words = [word for word in _split(command) if not word.startswith("-") and "=" not in word]
+    names = [Path(word).name for word in words] or ["job"]
+    if len(names) > 1 and _INTERPRETER.fullmatch(names[0]) and re.fullmatch(r"[\w. -]+", names[1]):
+        names = names[1:]
+    stem = re.sub(r"\.(py|sh|jl|pl|R|js)$", "", names[0])
+    return re.sub(r"[^\w.]+", "-", stem)[:40].strip("-.") or "job"
+
+
+def _split(command: str | Sequence[str]) -> list[str]:
+    if not isinstance(command, str):
+        return list(command)
+    try:
+        return shlex.split(command)
+    except ValueError:
+        return command.split()
+
+
+class _Settings:
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.places: dict[str, str] = {}
+        self.mistakes: list[str] = []
+
+    def read_file(self, file: Path, home: Path) -> None:
+        root = document.read_file(file)
+        if root.content is not None and not root.is_mapping:
+            raise UsageError(
+                f"{file}:{root.line}: a job file holds `key: value` lines, such as `command: python train.py`."
+                f"\nTo run this file as a program, put it after --: outlast run -- {shlex.quote(str(file))}"
+            )
+        self._read_pairs(document.pairs_of(root), "", file, home)
+
+    def _read_pairs(self, pairs: list[Pair], prefix: str, file: Path, home: Path) -> None:
+        for pair in pairs:
+            key, place = prefix + _spelling(pair.key), f"{file}:{pair.line}"
+            if key in self.places:
+                self.mistakes.append(f"{place}: {key}: given twice; the first is at {self.places[key]}")
+            elif key in keys.SECTIONS and (pair.value.is_mapping or pair.value.content is None):
+                self.places[key] = place
+                self._read_pairs(document.pairs_of(pair.value), f"{key}.", file, home)
+            else:
+                self.read(key, pair.value, place, home)
+
+    def read_override(self, override: Override) -> None:
+        section, _, variable = override.key.partition(".")
+        key, value = _spelling(override.key), Value(override.text, 0)
+        if section == "env" and variable:
+            key, value = "env", Value([Pair(variable, 0, value)], 0, is_mapping=True)
+        elif override.flag == "--set" and re.fullmatch(r"\[.*\]|\{.*\}", override.text, re.DOTALL):
+            try:
+                value = document.parse(override.text, f"--set {override.key}")
+            except UsageError as error:
+                self.mistakes.append(str(error))
+                return
+        self.read(key, value, override.flag, Path.cwd())
+
+    def read(self, key: str, value: Value, place: str, home: Path) -> None:
+        if key not in keys.KEYS:
+            self.mistakes.append(f"{place}: {key[:80]}: {_unknown(key)}")
+            return
+        self.places[key] = place
+        if value.content is None and key != "command":
+            return
+        try:
+            found = keys.KEYS[key](value)
+        except ValueError as error:
+            self.mistakes.append(f"{place}: {key}: {str(error)[:300]}")
+            self.values[key] = None
+            return
+        if isinstance(found, keys.RelativePath):
+            found = os.path.normpath(home / found)
+        if isinstance(found, dict):
+            found = (self.values.get(key) or {}) | found
+        self.values[key] = found
+
+    def cross_check(self) -> None:
+        nodes, scheme = self.values.get("nodes", 1), self.values.get("checkpoint.redundancy") or "auto"
+        needed = {"auto": 1, "none": 1, "xor": 2, "partner": 2}.get(scheme) or int(scheme[3:]) + 1
+        if nodes is not None and nodes < needed:
+            self._complain("checkpoint.redundancy", f"{scheme} needs at least {needed} nodes, not {nodes}")
+        if both := set(self.values.get("env") or ()) & set(self.values.get("secrets") or ()):
+            self._complain("secrets", f"{min(both)} is also under env, where its value would be stored")
+        if not Path(self.values["workdir"] or ".").is_dir():
+            self._complain("workdir", f"no such folder: {self.values['workdir']}")
+
+    def _complain(self, key: str, message: str) -> None:
+        self.mistakes.append(f"{self.places[key]}: {key}: {message}")
+
+    def build(self) -> Spec:
+        command, env = self.values["command"], self.values.get("env", {})
+        self.values.setdefault("name", default_name(command, env))
+        if self.values.get("launch", "auto") == "auto":
+            first = next(iter(_split(command)), "")
+            self.values["launch"] = "once" if Path(first).name in _LAUNCHERS else "each"
+        tree: dict[str, Any] = {}
+        for key, value in self.values.items():
+            section, _, field = key.rpartition(".")
+            (tree.setdefault(section, {}) if section else tree)[field] = value
+        try:
+            return msgspec.json.decode(msgspec.json.encode(tree), type=Spec)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{error.object!r} is not UTF-8 text. Rename it, or pass it in a script.") from None
+
+
+def _spelling(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
+
+
+def _unknown(key: str) -> str:
+    if key in keys.SECTIONS:
+        example = next(known for known in keys.KEYS if known.startswith(f"{key}."))
+        return f"this is a section, whose keys go on indented lines below it, such as {example}"
+    section, _, last = key.rpartition(".")
+    by_last_word = {known.rpartition(".")[2]: known for known in [*keys.KEYS, *keys.SECTIONS]}
+    siblings = [word for word, known in by_last_word.items() if known.rpartition(".")[0] == section]
+    guess = last if last in by_last_word else keys.nearest(last, siblings) or keys.nearest(last, by_last_word)
+    if guess:
+        return f"unknown key. Did you mean {by_last_word[guess]}?"
+    return f"unknown key. The keys here are {', '.join(siblings or by_last_word)}"

@@ -1,0 +1,53 @@
+"""The leader's rules for when to call for a checkpoint, and for agreeing on its step. No I/O.
+
+Agreement needs no collective: every agent closes its ranks' gates and reports their latest step, and the
+target is one past the highest. No rank has been there yet, so all of them meet it at the same call of `due`.
+"""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from outlast.format.identity import CheckpointId
+from outlast.interval import daly
+from outlast.wire.control import Leadership
+from outlast.wire.team import Call, Standing
+
+FIRST_AUTO_INTERVAL = 30.0
+"""`every: auto` knows nothing of a save's cost until it has seen one."""
+SHORTEST_AUTO_INTERVAL = 10.0
+
+
+class Calls:
+    def __init__(self, lead: Leadership, origin: CheckpointId | None, now: float) -> None:
+        self._lead, self._common, self._rested_since = lead, origin, now
+        self._needs_round = False
+        self.call = Call()
+
+    def ask(self, now: float, *, last: bool = False) -> None:
+        self.call = replace(self.call, number=self.call.number + 1, wanted=True, last=self.call.last or last)
+        self._needs_round, self._rested_since = True, now
+
+    def advance(
+        self, standings: Sequence[Standing], common: CheckpointId | None, cost: float | None, now: float, *, idle: bool
+    ) -> None:
+        """`idle` says that no checkpoint is being protected: a call before then would only make ranks wait."""
+        if common != self._common:
+            self._common, self._rested_since, self._needs_round = common, now, False
+            self.call = replace(self.call, wanted=False)
+        interval = self._interval(cost)
+        if interval is not None and idle and now >= self._rested_since + interval:
+            self.ask(now)
+        # A rank still short of the last target would miss it if the next round began.
+        if self._needs_round and all(each.passed_round == self.call.round for each in standings):
+            self.call, self._needs_round = replace(self.call, round=self.call.round + 1, target=None), False
+        closed = all(each.closed_round == self.call.round for each in standings)
+        if self.call.round and self.call.target is None and closed:
+            self.call = replace(self.call, target=max(each.closed_at_step for each in standings) + 1)
+
+    def _interval(self, cost: float | None) -> float | None:
+        if self._lead.interval != "auto":
+            return self._lead.interval
+        if cost is None:
+            return FIRST_AUTO_INTERVAL
+        return max(SHORTEST_AUTO_INTERVAL, daly(cost, self._lead.mtbi))

@@ -1,0 +1,152 @@
+"""The leader's rules for taking a checkpoint from offered to sealed, guarded and durable. No I/O.
+
+One checkpoint at a time is sealed and one flushed, always the newest that qualifies. A node recycles a slot
+only when `Progress` no longer names its checkpoint, so a newer one is whole before an older one goes.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+from outlast.format.identity import CheckpointId, Piece
+from outlast.store.placement import group_positions, make_group
+from outlast.wire.control import Leadership, Level, Milestone
+from outlast.wire.team import Failure, Flush, Guard, Progress, Standing
+
+FLUSH_TRIES = 3
+"""After this many failures in a row, nothing waits for durable storage any more. It is still retried."""
+_UNMATCHED_BEFORE_WARNING = 3
+
+
+class Commit:
+    def __init__(self, attempt: int, lead: Leadership, origin: CheckpointId | None, *, has_vault: bool) -> None:
+        self._lead, self._origin, self._has_vault = lead, origin, has_vault
+        self._groups = group_positions([peer.domain for peer in lead.team], lead.redundancy)
+        self._floor = CheckpointId(attempt, 0, 0)
+        # The checkpoint that the attempt starts from takes the same path, which makes its parity whole again.
+        self.common = origin
+        self._sealing: CheckpointId | None = None
+        self._last_tried: CheckpointId | None = None
+        self._sealing_since = 0.0
+        self._pieces: tuple[Piece, ...] | None = None
+        self.guards: dict[int, Guard] = {}
+        self.guarded: CheckpointId | None = None
+        self._guarded_pieces: tuple[Piece, ...] = ()
+        self._failure: Failure | None = None
+        self._unmatched = 0
+
+        self._durable = origin if lead.origin_is_durable else None
+        self._flush: Flush | None = None
+        self.flush_pieces: tuple[Piece, ...] = ()
+        self._turns = self._flush_failures = 0
+        self._flush_since = self._flush_not_before = -float("inf")
+        self.to_commit: Flush | None = None
+        """Every piece is stored: write the manifest, then call `committed`."""
+
+        self.cost: float | None = None
+        self.milestones: deque[Milestone] = deque(maxlen=24)
+        self.problems: dict[str, str] = {}
+
+    def progress(self) -> Progress:
+        by_vault = self._has_vault and not self._groups
+        outage = self.problems.get("durable") if by_vault and self._flush_failures >= FLUSH_TRIES else None
+        protected = self._durable if by_vault else self.guarded
+        return Progress(
+            self._floor, self.common, self._sealing, self.guarded, protected, self._flush, self._failure, outage
+        )
+
+    @property
+    def settled(self) -> bool:
+        """Nothing that every rank has saved is waiting to be guarded."""
+        return self._sealing is None and self.common == self._last_tried
+
+    @property
+    def flushed(self) -> bool:
+        return not self._has_vault or self._durable == self.guarded or self._flush_failures >= FLUSH_TRIES
+
+    def advance(self, standings: Sequence[Standing], now: float, *, hurry: bool) -> None:
+        """`standings` is in the team's order. `now` is wall-clock time, as milestones carry it."""
+        self._match(standings)
+        if self._sealing:
+            self._guard(self._sealing, standings, now)
+        if not self._sealing and self.common != self._last_tried:
+            self._sealing = self._last_tried = self.common
+            self._sealing_since = now
+        if self._has_vault:
+            self._advance_flush(standings, now, hurry or any(standing.urgent for standing in standings))
+
+    def insist(self) -> None:
+        """A last flush gets a full set of tries, however the earlier ones went."""
+        self._flush_failures, self._flush_not_before = 0, -float("inf")
+
+    def committed(self, now: float, error: str | None = None) -> None:
+        assert self._flush
+        checkpoint, self._flush, self.to_commit = self._flush.checkpoint, None, None
+        if error:
+            self._flush_failures += 1
+            self._flush_not_before = now + min(30.0, 0.25 * 2.0 ** min(self._flush_failures, 8))
+            self.problems["durable"] = f"step {checkpoint.step} could not be made durable: {error}"
+            return
+        self._durable, self._flush_failures = checkpoint, 0
+        self.problems.pop("durable", None)
+        levels: tuple[Level, ...] = ("durable",) if self._groups else ("protected", "durable")
+        for level in levels:
+            self._reach(level, checkpoint, self.flush_pieces, now, now - self._flush_since)
+
+    def _match(self, standings: Sequence[Standing]) -> None:
+        offered = [set(standing.offers) for standing in standings if standing.offers is not None]
+        shared = set.intersection(*offered)
+        newest = max((offer for offer in shared if offer >= self._floor), default=None)
+        if newest and newest != self.common:
+            self.common, self._floor, self._unmatched = newest, newest.successor(), 0
+            self.problems.pop("unmatched", None)
+        floor = max(standing.floor for standing in standings)
+        if any(standing.spent for standing in standings):
+            latest = [standing.newest.successor() for standing in standings if standing.newest]
+            self._floor = max([self._floor, *latest])
+        elif floor > self._floor:
+            self._unmatched += any(self._floor <= offer < floor for offers in offered for offer in offers)
+            self._floor = floor
+        if self._unmatched >= _UNMATCHED_BEFORE_WARNING:
+            self.problems["unmatched"] = "ranks are saving different steps; only a step that every rank saved counts"
+
+    def _guard(self, checkpoint: CheckpointId, standings: Sequence[Standing], now: float) -> None:
+        failures = [each.failure for each in standings if each.failure and each.failure.checkpoint == checkpoint]
+        if failures:
+            self._failure = failures[0]
+            self.problems["scratch"] = f"step {checkpoint.step} could not be protected: {failures[0].message}"
+            self._sealing, self._pieces, self.guards = None, None, {}
+            return
+        blocked = max(standing.blocked for standing in standings)
+        if self._pieces is None and all(standing.sealed == checkpoint for standing in standings):
+            self._pieces = tuple(piece for standing in standings for piece in standing.pieces)
+            self._reach("local", checkpoint, self._pieces, now, blocked)
+            for positions in self._groups:
+                group = make_group(self._lead.redundancy, [standings[at].pieces for at in positions])
+                guard = Guard(group, tuple(self._lead.team[at] for at in positions))
+                self.guards |= dict.fromkeys(positions, guard)
+        if self._pieces is not None and all(standings[at].guarded == checkpoint for at in self.guards):
+            if self._groups or not self._has_vault:
+                self._reach("protected", checkpoint, self._pieces, now, now - self._sealing_since)
+            if checkpoint != self._origin:
+                self.cost = blocked + max(0.0, now - self._sealing_since)
+            self.guarded, self._guarded_pieces = checkpoint, self._pieces
+            self._sealing, self._pieces, self.guards = None, None, {}
+            self.problems.pop("scratch", None)
+
+    def _advance_flush(self, standings: Sequence[Standing], now: float, hurry: bool) -> None:
+        if self._flush and not self.to_commit and all(each.flushed == self._flush for each in standings):
+            if error := next((each.flush_error for each in standings if each.flush_error), None):
+                self.committed(now, error)
+            else:
+                self.to_commit = self._flush
+        rested = hurry or self._flush_failures or now >= self._flush_since + self._lead.durable_every
+        behind = self.guarded != self._durable
+        if self.guarded and behind and not self._flush and rested and now >= self._flush_not_before:
+            self._turns += 1
+            self._flush, self.flush_pieces = Flush(self.guarded, self._turns), self._guarded_pieces
+            self._flush_since = now
+
+    def _reach(
+        self, level: Level, checkpoint: CheckpointId, pieces: Sequence[Piece], now: float, seconds: float
+    ) -> None:
+        self.milestones.append(Milestone(level, checkpoint, now, sum(piece.size for piece in pieces), seconds))

@@ -1,0 +1,93 @@
+"""Durations, times and sizes, read from people and written for them. Bad text raises ValueError."""
+
+import re
+from datetime import UTC, datetime
+
+_SECONDS = {
+    unit: seconds
+    for seconds, units in {
+        0.001: "ms msec millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for unit in units.split()
+}
+_TERM = re.compile(r"\s*(\d{1,12}(?:\.\d*)?|\.\d+)\s*([a-z]+)", re.ASCII)
+_CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]\d):([0-5]\d)", re.ASCII)
+
+
+def parse_duration(text: str) -> float:
+    """Seconds in `90s`, `1h30m`, `2 days`, `12:00:00` or `1-12:00:00`."""
+    text = " ".join(text.lower().split())
+    if text == "0":
+        return 0.0
+    if clock := _CLOCK.fullmatch(text):
+        days, hours, minutes, seconds = (int(part or 0) for part in clock.groups())
+        return float(((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+    if pair := re.fullmatch(r"(\d{1,6}):(\d\d)", text):
+        first, second = (int(part) for part in pair.groups())
+        raise ValueError(
+            f"{text} is ambiguous: write {first}m{f'{second}s' if second else ''} "
+            f"or {first}h{f'{second}m' if second else ''}"
+        )
+    if re.fullmatch(r"\d+(\.\d*)?", text):
+        raise ValueError(f"{text} is ambiguous without a unit: write {text}s, {text}m or {text}h")
+    total, position = 0.0, 0
+    while (term := _TERM.match(text, position)) and term[2] in _SECONDS:
+        total += float(term[1]) * _SECONDS[term[2]]
+        position = term.end()
+    if not text or position < len(text):
+        raise ValueError(f"{text!r} is not a duration: write it like 90s, 30m or 1h30m")
+    return total
+
+
+def parse_time(text: str) -> float:
+    """Epoch seconds of an ISO 8601 time. One without an offset is local time."""
+    try:
+        return datetime.fromisoformat(text.strip().upper()).timestamp()
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is not a time: write it like 2030-01-31T18:00:00Z") from None
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds:.2g}s" if seconds >= 0.01 else "0s"
+    if seconds < 10:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    parts = [(days, "d"), (hours, "h"), (minutes, "m"), (rest, "s")]
+    first = next(index for index, (amount, _) in enumerate(parts) if amount)
+    return "".join(f"{amount}{unit}" for amount, unit in parts[first : first + 2] if amount)
+
+
+def format_time(epoch: float) -> str:
+    """RFC 3339 in UTC, for JSON."""
+    return datetime.fromtimestamp(epoch, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def format_local_time(epoch: float) -> str:
+    return datetime.fromtimestamp(epoch, UTC).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+
+
+def format_size(size: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
+        if size < 1024 or unit == "TiB":
+            break
+        size /= 1024
+    return f"{size:.0f} {unit}" if unit == "B" or size >= 100 else f"{size:.1f} {unit}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def listing(items: list[str], most: int = 4) -> str:
+    """`a, b and c`, cut short when long."""
+    if len(items) > most:
+        items = [*items[: most - 1], f"{len(items) - most + 1} more"]
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

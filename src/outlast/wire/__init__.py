@@ -1,0 +1,1 @@
+"""Messages, and the authenticated connections that carry them."""

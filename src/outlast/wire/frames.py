@@ -1,0 +1,45 @@
+"""A message on a stream: its length in four bytes, then JSON. Anything else ends the connection."""
+
+import socket
+from typing import Any
+
+import msgspec
+
+MAX_FRAME = 1 << 26
+HEADER_SIZE = 4
+
+
+def encode(message: object) -> bytes:
+    body = msgspec.json.encode(message)
+    return len(body).to_bytes(HEADER_SIZE, "little") + body
+
+
+def body_size(header: bytes | bytearray) -> int:
+    size = int.from_bytes(header, "little")
+    if size > MAX_FRAME:
+        raise ConnectionError(f"a message of {size} bytes is over the limit")
+    return size
+
+
+def decode(body: bytes | bytearray, kind: Any) -> Any:
+    try:
+        return msgspec.json.decode(body, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise ConnectionError(f"an unreadable message: {error}") from None
+
+
+def receive_into(connection: socket.socket, target: memoryview) -> None:
+    while target:
+        got = connection.recv_into(target)
+        if not got:
+            raise ConnectionError("the connection was closed")
+        target = target[got:]
+
+
+def exchange(connection: socket.socket, request: object, reply_kind: Any) -> Any:
+    connection.sendall(encode(request))
+    header = bytearray(HEADER_SIZE)
+    receive_into(connection, memoryview(header))
+    body = bytearray(body_size(header))
+    receive_into(connection, memoryview(body))
+    return decode(body, reply_kind)

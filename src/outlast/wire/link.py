@@ -1,0 +1,126 @@
+"""A link keeps each side's latest message delivered to the other, across broken connections.
+
+It is also the heartbeat, and the clock that fencing rests on. Every frame echoes the time stamp of the last
+one received, so `confirmed_at` here is never later than `heard_at` on the other side. Whoever stops a given
+time after `confirmed_at` has stopped before the other side has seen that much silence.
+"""
+
+import asyncio
+import ssl
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from outlast.wire import frames
+from outlast.wire.control import Address
+
+Received = TypeVar("Received")
+_NOTHING = Raw(b"null")
+
+
+class _Frame(Struct, array_like=True):
+    stamp: float
+    echo: float | None
+    body: Raw
+
+
+def beat_for(heartbeat_timeout: float) -> float:
+    return min(1.0, heartbeat_timeout / 8)
+
+
+async def read_message(reader: asyncio.StreamReader, kind: Any) -> Any:
+    try:
+        size = frames.body_size(await reader.readexactly(frames.HEADER_SIZE))
+        return frames.decode(await reader.readexactly(size), kind)
+    except asyncio.IncompleteReadError:
+        raise ConnectionError("the connection was closed") from None
+
+
+async def wait_for(event: asyncio.Event, seconds: float) -> None:
+    """Until the event is set or the time is up; the event is then cleared."""
+    timer = asyncio.get_running_loop().call_later(seconds, event.set)
+    try:
+        await event.wait()
+    finally:
+        timer.cancel()
+    event.clear()
+
+
+class Link(Generic[Received]):
+    def __init__(self, kind: type[Received], beat: float, on_change: Callable[[], None]) -> None:
+        self.received: Received | None = None
+        self.heard_at = time.monotonic()
+        self.confirmed_at = -float("inf")
+        self.connected = False
+        self._kind, self.beat, self._on_change = kind, beat, on_change
+        self._outgoing: object = None
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[Any] | None = None
+
+    def send(self, message: object) -> None:
+        if message != self._outgoing:
+            self._outgoing = message
+            self._wake.set()
+
+    def dial(self, address: Address, client: ssl.SSLContext, hello: object, patience: float) -> None:
+        """Connect, and reconnect after `patience` seconds of silence, until closed."""
+
+        async def keep_dialling() -> None:
+            while True:
+                with suppress(OSError):
+                    async with asyncio.timeout(patience):
+                        reader, writer = await asyncio.open_connection(address.host, address.port, ssl=client)
+                    writer.write(frames.encode(hello))
+                    await self._converse(reader, writer, patience)
+                await asyncio.sleep(self.beat / 2)
+
+        self._task = asyncio.create_task(keep_dialling())
+
+    async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Serve an accepted connection, in place of any earlier one."""
+        self.close()
+        self._task = asyncio.create_task(self._converse(reader, writer, None))
+        await asyncio.gather(self._task, return_exceptions=True)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
+
+    async def _converse(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, patience: float | None
+    ) -> None:
+        echo: float | None = None
+
+        async def speak() -> None:
+            sent: object = None
+            with suppress(OSError):
+                while True:
+                    fresh, sent = self._outgoing is not sent, self._outgoing
+                    body = Raw(msgspec.json.encode(sent)) if fresh else _NOTHING
+                    writer.write(frames.encode(_Frame(time.monotonic(), echo, body)))
+                    await writer.drain()
+                    await wait_for(self._wake, self.beat)
+
+        speaking = asyncio.create_task(speak())
+        try:
+            while True:
+                async with asyncio.timeout(patience):
+                    frame: _Frame = await read_message(reader, _Frame)
+                if echo is None:
+                    self._wake.set()
+                self.heard_at, self.connected, echo = time.monotonic(), True, frame.stamp
+                if frame.echo is not None:
+                    self.confirmed_at = max(self.confirmed_at, frame.echo)
+                if frame.body != _NOTHING:
+                    self.received = frames.decode(bytes(frame.body), self._kind)
+                    self._on_change()
+        finally:
+            speaking.cancel()
+            writer.transport.abort()
+            if self.connected:
+                self.connected = False
+                self._on_change()

@@ -1,0 +1,65 @@
+"""Between a Checkpointer and its agent: one request, one reply, over a Unix socket in the rank's folder."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from msgspec import Struct
+
+from outlast.format.identity import Label
+
+FOLDER_VARIABLE = "OUTLAST_RANK_DIR"
+PROTOCOL = 1
+
+
+class Hello(Struct, frozen=True, tag=True):
+    protocol: int
+    total_steps: int | None
+
+
+class Claim(Struct, frozen=True, tag=True):
+    """Answered with a slot's path, once one is free."""
+
+    step: int
+
+
+class Offer(Struct, frozen=True, tag=True):
+    """The claimed slot is filled. After a last save there is no answer."""
+
+    step: int
+    size: int
+    blocked: float
+
+
+class Wait(Struct, frozen=True, tag=True):
+    """Answered when the last save is protected."""
+
+
+class Busy(Struct, frozen=True, tag=True):
+    seconds: float
+
+
+class Poll(Struct, frozen=True, tag=True):
+    """Any request is answered with a pending error first; this one does nothing else."""
+
+
+WorkerRequest = Hello | Claim | Offer | Wait | Busy | Poll
+
+
+class Reply(Struct, frozen=True):
+    path: str | None = None
+    label: Label | None = None
+    error: str | None = None
+    unprotected: str | None = None
+    """Why a wait ended without protection, when no fault of this rank's save is to blame."""
+
+
+@contextmanager
+def socket_path(folder: Path) -> Iterator[str]:
+    """Reached through a descriptor, because a socket's path may be only 107 bytes long."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/self/fd/{descriptor}/socket"
+    finally:
+        os.close(descriptor)
