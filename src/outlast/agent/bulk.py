@@ -95,17 +95,17 @@ class PeerNetwork:
         self._transfers: set[socket.socket] = set()
         self._aborted = False
 
-    def read(self, peer: Peer, checkpoint: CheckpointId, run: Run) -> Iterator[memoryview]:
+    def read(self, peer: Peer, checkpoint: CheckpointId, run: Run, blocks: range) -> Iterator[memoryview]:
         try:
-            yield from self._read(peer, checkpoint, run)
+            yield from self._read(peer, checkpoint, run, blocks)
         except OSError as error:
             raise UnreachableError(f"{peer.name} is out of reach ({explain(error)})") from error
 
-    def _read(self, peer: Peer, checkpoint: CheckpointId, run: Run) -> Iterator[memoryview]:
+    def _read(self, peer: Peer, checkpoint: CheckpointId, run: Run, blocks: range) -> Iterator[memoryview]:
         self.check()
         if peer.name not in self._controls:
             self._controls[peer.name] = tls.dial(peer.address, self._client, self._patience)
-        request = Fetch(checkpoint, run.name, run.blocks.start, run.blocks.stop)
+        request = Fetch(checkpoint, run.name, blocks.start, blocks.stop)
         try:
             ticket: Ticket = frames.exchange(self._controls[peer.name], request, Ticket)
         except OSError:
@@ -118,7 +118,7 @@ class PeerNetwork:
         with socket.create_connection((peer.address.host, ticket.port), self._patience) as connection:
             self._transfers.add(connection)
             connection.sendall(ticket.token)
-            for block in run.blocks:
+            for block in blocks:
                 self.check()
                 view = buffer[: seal.length_of(block)]
                 frames.receive_into(connection, view)

@@ -45,20 +45,22 @@ def check(arguments: JobArguments, as_json: bool) -> int:
     needed = (
         f" ({format_size(scratch['needed_bytes'])} at the last checkpoint's size)" if scratch["needed_bytes"] else ""
     )
+    free = f"{format_size(scratch['free_bytes'])} free in {scratch['path']}"
+    size = f"{plural(spec.nodes, 'node')}, {plural(spec.spares, 'spare')} and {plural(spec.world_size, 'rank')}"
     click.echo(f"{plain(spec.name)}: {plain(spec.command_line)}")
     rows = [
         ["start", found["start"]],
         *(["changed", change] for change in found["changes"]),
         [
             "machines",
-            f"{plural(spec.nodes, 'node')}, {plural(spec.spares, 'spare')} and {plural(spec.world_size, 'rank')}, on the {spec.backend} back end",
+            f"{size}, on the {spec.backend} back end",
         ],
         ["checkpoints", _cadence(spec)],
         ["redundancy", redundancy["summary"]],
         ["durable", f"the newest {spec.checkpoint.keep}, in {found['durable']}" if found["durable"] else "none"],
         [
             "scratch",
-            f"{scratch['factor']:.2g} times a node's state on each node{needed}; {format_size(scratch['free_bytes'])} free in {scratch['path']}",
+            f"{scratch['factor']:.2g} times a node's state on each node{needed}; {free}",
         ],
         ["survives", "; ".join(found["survives"])],
         *(["not safe", line] for line in found["unprotected"]),
@@ -138,7 +140,8 @@ def _cadence(spec: Spec) -> str:
 def _redundancy(spec: Spec, groups: list[list[int]], overhead: float) -> str:
     if not groups:
         return "none"
-    summary = f"{spec.redundancy} in {plural(len(groups), 'group')} of up to {max(map(len, groups))} nodes, adding {overhead:.0%}"
+    shape = f"{plural(len(groups), 'group')} of up to {max(map(len, groups))} nodes"
+    summary = f"{spec.redundancy} in {shape}, adding {overhead:.0%}"
     if losses_survived(spec.redundancy) > 1:
         from outlast.store.kernels import best_kernel
 

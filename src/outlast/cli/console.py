@@ -68,7 +68,7 @@ class Console:
         protected, now = state.newest("protected"), time.monotonic()
         if self._terminal:
             self._line = "" if state.outcome else plain(f"{state.spec.name}: {_summary(state, live)}")
-        elif protected != self._told_of and now > self._told_at + _PLAIN_PROGRESS_INTERVAL and live.step:
+        elif protected != self._told_of and now > self._told_at + _PLAIN_PROGRESS_INTERVAL and _is_steady(state):
             self._told_of, self._told_at = protected, now
             self.say(f"{_summary(state, live).capitalize()}.")
 
@@ -129,6 +129,10 @@ class Console:
             while data:
                 select.select([], [descriptor], [])
                 data = data[os.write(descriptor, data) :]
+
+
+def _is_steady(state: State) -> bool:
+    return state.attempt is not None and state.attempt.progressed and not state.attempt.stop
 
 
 def _summary(state: State, live: Live) -> str:

@@ -64,10 +64,9 @@ def drill(arguments: JobArguments, patterns: tuple[str, ...], as_json: bool) -> 
             click.echo(plain(f"{file.path}: {file.difference or 'identical'}"))
     if different:
         say(
-            f"The drill failed. Some state that the result depends on is not in the checkpoint, or the job is not repeatable. Both runs are in {root}."
+            f"The drill failed. Some state that the result depends on is not in the checkpoint, "
+            f"or the job is not repeatable. Both runs are in {root}."
         )
         return Exit.FAILED
-    say(
-        f"The drill passed: after {plural(len(findings.faults), 'fault')}, the result is bit-identical to an unbroken run's."
-    )
+    say(f"The drill passed: after {plural(len(findings.faults), 'fault')}, the result is bit-identical.")
     return Exit.FINISHED

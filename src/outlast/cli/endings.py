@@ -31,7 +31,8 @@ def report_ending(directory: JobDirectory, state: State, console: Console) -> in
         saved = f"with step {newest.step} {level}" if newest else "with no checkpoint"
         why = "" if ending.cause == "user" else f" ({ending.detail})"
         console.say(
-            f"{name} is suspended{why}, {saved}. Continue with the same command, or `outlast resume {directory.handle}`."
+            f"{name} is suspended{why}, {saved}. "
+            f"Continue with the same command, or `outlast resume {directory.handle}`."
         )
     else:
         console.say(f"{name} failed: {ending.detail}.")
@@ -39,7 +40,8 @@ def report_ending(directory: JobDirectory, state: State, console: Console) -> in
         _quote_log(directory.logs / ending.log, console)
     if ending.exit_code == Exit.NO_USABLE_CHECKPOINT:
         console.say(
-            "Nothing was started from zero. If the storage can be brought back, run the same command again; --fresh starts over."
+            "Nothing was started from zero. "
+            "If the storage can be brought back, run the same command again; --fresh starts over."
         )
     elif ending.outcome == "failed":
         console.say(

@@ -125,8 +125,9 @@ def _mention_unfinished_twins(spec: Spec, console: Console) -> None:
             same = program_name(state.spec.command) == program_name(spec.command)
             if same and state.outcome not in ("finished", "cancelled"):
                 console.say(
-                    f"This is a new job, {spec.name}, which starts from zero. {state.spec.name} is unfinished: continue it "
-                    f"with `outlast resume {other.handle}`, or add `--name {other.handle}` to do so with this command."
+                    f"This is a new job, {spec.name}, which starts from zero. {state.spec.name} is unfinished: "
+                    f"continue it with `outlast resume {other.handle}`, or with this command and "
+                    f"`--name {other.handle}`."
                 )
 
 

@@ -86,6 +86,8 @@ class _Decoder:
             return lambda: array
         if tag == "scalar":
             return lambda: np.ndarray((), self._dtype(node), bytearray.fromhex(first))[()]
+        if tag == "text":
+            return lambda: bytes.fromhex(first).decode(errors="surrogatepass")
         if tag == "hex":
             return lambda: bytes.fromhex(first)
         if tag in ("bytes", "bytearray"):

@@ -6,6 +6,7 @@ that starts with a tag; docs/format.md has the table.
 
 import math
 import random
+import re
 import struct
 from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from outlast.errors import CheckpointError
 
 ALIGNMENT = 64
 MAX_DEPTH = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def aligned(size: int) -> int:
@@ -39,8 +41,11 @@ class Encoder:
         if depth > MAX_DEPTH:
             raise CheckpointError(f"{path[:200]} is nested more than {MAX_DEPTH} deep, or contains itself")
         kind = type(value)
-        if value is None or kind in (bool, str):
+        if value is None or kind is bool:
             return value
+        if kind is str:
+            # JSON would join two surrogates into one character.
+            return ["text", value.encode(errors="surrogatepass").hex()] if _SURROGATE.search(value) else value
         if kind is int:
             return value if value.bit_length() <= 1024 else ["int", hex(value)]
         if kind is float:

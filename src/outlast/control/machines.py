@@ -17,13 +17,13 @@ def note(state: State, seen: Observation, now: float) -> list[Event]:
     absent = seen.allocation is not None and (seen.allocation.name, seen.allocation.state) == (name, "ABSENT")
     if holding.abandoned and absent:
         return [
-            *_lose(state, seen, list(_in_use(state)), "node_loss", "it was given back", now),
+            *_lose(state, seen, list(_in_use(state)), "node_loss", "given back", now),
             ev.AllocationReleased(name),
         ]
     if holding.abandoned:
         return []
     if absent and holding.state != "ABSENT":
-        gone = _lose(state, seen, list(state.nodes), "node_loss", "the back end no longer knows it", now)
+        gone = _lose(state, seen, list(state.nodes), "node_loss", "no longer known to the back end", now)
         return [*gone, ev.AllocationAbandoned(name)]
     allocation = seen.current_allocation(state)
     if allocation and allocation.state in ("FAILED", "SUSPENDED"):
@@ -128,9 +128,9 @@ def _losses(
     def trouble(name: str, machine: Machine | None) -> str | None:
         report = seen.report(name)
         if allocation and (not machine or machine.health == "gone"):
-            return "its agent has ended"
+            return "the agent has ended"
         if report and name in state.nodes and report.boot != state.nodes[name].boot:
-            return "it has restarted"
+            return "restarted"
         stalled = machine is not None and machine.health == "stalled"
         if (stalled or (hears_some and name in seen.agents)) and seen.silent_for(name) >= timeout:
             return f"silent for {format_duration(timeout)}"

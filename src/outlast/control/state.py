@@ -98,7 +98,7 @@ class State(Struct):
 
     marks: dict[Level, Mark] = field(default_factory=dict)
     recent: list[CheckpointId] = field(default_factory=list)
-    furthest_step: int = 0
+    furthest: dict[Level, int] = field(default_factory=dict)
     vaults: list[str] = field(default_factory=list)
     passed_over: list[ev.CheckpointPassedOver] = field(default_factory=list)
     set_aside: list[Span] = field(default_factory=list)
@@ -236,7 +236,7 @@ def _start_from(state: State, plan: ev.AttemptPlanned, time: float) -> None:
     if origin and origin == state.rollback:
         later = state.after_rollback(plan.attempt)
         state.set_aside = [span for span in state.set_aside if origin not in span] + [later]
-        state.rollback, state.furthest_step = None, origin.step
+        state.rollback, state.furthest = None, {"local": origin.step, "protected": origin.step}
     if plan.durable:
         state.marks["durable"] = Mark(plan.durable.checkpoint, plan.durable.time, plan.durable.size)
     else:
@@ -273,8 +273,12 @@ def _apply_to_checkpoints(state: State, event: Event) -> None:
             if event.checkpoint not in state.recent:
                 state.recent = [*state.recent[-_RECENT_CHECKPOINTS:], event.checkpoint]
             # Saving the same steps again is no progress: a job that always dies at one step must run out.
-            if event.level == "protected" and event.checkpoint.step > state.furthest_step:
-                state.furthest_step, state.failures, state.interruptions = event.checkpoint.step, 0, 0
+            if event.checkpoint.step > state.furthest.get(event.level, 0):
+                state.furthest[event.level] = event.checkpoint.step
+                if event.level == "local":
+                    state.failures = 0
+                elif event.level == "protected":
+                    state.interruptions = 0
         case ev.CheckpointPassedOver():
             state.passed_over.append(event)
         case ev.RollbackRequested():

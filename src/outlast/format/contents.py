@@ -8,7 +8,7 @@ from outlast.format.sealed import ContentReader
 
 
 def encode_index(index: object) -> bytes:
-    # The standard library's JSON, because it keeps big integers and lone surrogates.
+    # The standard library's JSON, because it keeps big integers, and file names that are not UTF-8.
     encoded = json.dumps(index, separators=(",", ":"), allow_nan=False).encode()
     return len(encoded).to_bytes(8, "little") + encoded
 

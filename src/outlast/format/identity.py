@@ -8,7 +8,7 @@ from msgspec import Struct
 
 FORMAT_VERSION = 1
 BLOCK = 1 << 20
-"""The unit of hashing, transfer and parity."""
+"""The unit of hashing and of transfer."""
 
 
 class CheckpointId(Struct, frozen=True, order=True, array_like=True):
@@ -58,10 +58,6 @@ class Piece(Struct, frozen=True):
     @property
     def name(self) -> str:
         return piece_name(self.rank)
-
-    @property
-    def blocks(self) -> int:
-        return blocks_in(self.size)
 
 
 class Group(Struct, frozen=True):

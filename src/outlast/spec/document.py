@@ -24,6 +24,10 @@ class Value:
     is_mapping: bool = False
     quoted: bool = False
 
+    @property
+    def is_null(self) -> bool:
+        return self.content is None or (not self.quoted and self.content in ("null", "Null", "NULL", "~"))
+
 
 @dataclass(frozen=True)
 class Pair:

@@ -94,8 +94,9 @@ class _Settings:
         for pair in pairs:
             key, place = prefix + _spelling(pair.key), f"{file}:{pair.line}"
             if key in self.places:
-                self.mistakes.append(f"{place}: {key}: given twice; the first is at {self.places[key]}")
-            elif key in keys.SECTIONS and (pair.value.is_mapping or pair.value.content is None):
+                first = self.places[key].rpartition(":")[2]
+                self.mistakes.append(f"{place}: {key}: given twice; the first is on line {first}")
+            elif key in keys.SECTIONS and (pair.value.is_mapping or pair.value.is_null):
                 self.places[key] = place
                 self._read_pairs(document.pairs_of(pair.value), f"{key}.", file, home)
             else:
@@ -103,7 +104,7 @@ class _Settings:
 
     def read_override(self, override: Override) -> None:
         section, _, variable = override.key.partition(".")
-        key, value = _spelling(override.key), Value(override.text, 0)
+        key, value = _spelling(override.key), Value(override.text, 0, quoted=True)
         if section == "env" and variable:
             key, value = "env", Value([Pair(variable, 0, value)], 0, is_mapping=True)
         elif override.flag == "--set" and re.fullmatch(r"\[.*\]|\{.*\}", override.text, re.DOTALL):
@@ -119,7 +120,9 @@ class _Settings:
             self.mistakes.append(f"{place}: {key[:80]}: {_unknown(key)}")
             return
         self.places[key] = place
-        if value.content is None and key != "command":
+        if value.content is None and key == "command":
+            value = Value("", value.line)
+        elif value.is_null and key != "command":
             return
         try:
             found = keys.KEYS[key](value)

@@ -20,23 +20,15 @@ class Kernel(NamedTuple):
     multiply_add: Callable[[Bytes, Bytes, int], None]
 
 
-def combine(target: memoryview, terms: Iterator[tuple[int, memoryview]]) -> None:
-    """Set `target` to the sum of the terms, each cut or padded with zeros to its length."""
-    total, untouched = np.frombuffer(target, np.uint8), True
-    for coefficient, block in terms:
-        source = np.frombuffer(block, np.uint8)[: len(total)]
-        head = total[: len(source)]
-        if untouched and coefficient == 1:
-            head[:], total[len(source) :] = source, 0
-        elif coefficient == 1:
-            np.bitwise_xor(head, source, out=head)
-        else:
-            if untouched:
-                total[:] = 0
-            best_kernel().multiply_add(head, source, coefficient)
-        untouched = False
-    if untouched:
-        total[:] = 0
+def accumulate(target: memoryview, source: memoryview, coefficient: int, written: int) -> None:
+    """Only the first `written` bytes of the target hold a sum so far; the rest count as zero."""
+    total, term = np.frombuffer(target, np.uint8, len(source)), np.frombuffer(source, np.uint8)
+    if coefficient == 1:
+        total[:written] ^= term[:written]
+        total[written:] = term[written:]
+    else:
+        total[written:] = 0
+        best_kernel().multiply_add(total, term, coefficient)
 
 
 @cache

@@ -1,6 +1,6 @@
-"""Which blocks of a group's pieces go into which parity, and how to get a lost one back. No I/O.
+"""Which bytes of a group's pieces go into which parity, and how to get lost ones back. No I/O.
 
-A member's pieces, each padded to whole blocks, form one stream, cut into `data` chunks of equal length.
+A member's pieces form one stream, cut into `data` chunks whose length is the same throughout the group.
 A group of n members has n stripes. Stripe s keeps its parity on members s, s+1, ... and takes chunk j from
 the j-th member after those. A stripe thus touches no member twice, and every member does the same work.
 """
@@ -8,77 +8,67 @@ the j-th member after those. A stripe thus touches no member twice, and every me
 from collections.abc import Callable
 from typing import NamedTuple
 
-from outlast.format.identity import BLOCK, Group, Piece, blocks_in, parity_name
+from outlast.format.identity import Group, Piece, parity_name
 from outlast.store import galois
 
 
 class Run(NamedTuple):
-    """Consecutive blocks of one stored file. `piece` is None for parity."""
+    """Consecutive bytes of one stored file. `piece` is None for parity."""
 
     name: str
     piece: Piece | None
     member: int
-    blocks: range
+    span: range
 
 
 class Term(NamedTuple):
-    """A coefficient, and the blocks it multiplies. Past the last of them are zeros."""
+    """A coefficient, and the bytes it multiplies. Past the last of them are zeros."""
 
     coefficient: int
     runs: list[Run]
 
 
 class Sum(NamedTuple):
-    """How to make `rows` blocks, one after another."""
+    """How to make `size` bytes."""
 
-    rows: int
+    size: int
     terms: list[Term]
 
 
 class Stripes:
     def __init__(self, group: Group) -> None:
         self.group, self._key, self._count = group, group.key, len(group.members)
-        longest = max(sum(piece.blocks for piece in member) for member in group.members)
-        self._rows = -(-longest // group.data)
+        longest = max(sum(piece.size for piece in member) for member in group.members)
+        self._chunk_size = -(-longest // group.data)
 
     def kept_by(self, member: int) -> list[tuple[int, int]]:
         """The stripe and index of each parity chunk that a member keeps."""
         return [((member - index) % self._count, index) for index in range(self.group.parity)]
 
-    def parity_size(self, stripe: int) -> int:
-        """Parity ends where the longest of its chunks does, so small and empty pieces cost little."""
-        ends = [0]
-        for chunk in range(self.group.data):
-            if runs := self._runs(stripe, chunk, range(self._rows)):
-                last = runs[-1]
-                assert last.piece
-                padding = max(0, last.blocks.stop * BLOCK - last.piece.size)
-                ends.append(sum(len(run.blocks) for run in runs) * BLOCK - padding)
-        return max(ends)
-
     def encoding(self, stripe: int, index: int) -> Sum:
-        rows = range(blocks_in(self.parity_size(stripe)))
-        factors = self._generator_row(self.group.data + index)
-        return Sum(len(rows), [Term(factor, self._runs(stripe, j, rows)) for j, factor in enumerate(factors)])
+        """Parity ends where the longest of its chunks does, so small and empty pieces cost little."""
+        factors, whole = self._generator_row(self.group.data + index), range(self._chunk_size)
+        terms = [Term(factor, self._runs(stripe, chunk, whole)) for chunk, factor in enumerate(factors)]
+        return Sum(max(sum(len(run.span) for run in term.runs) for term in terms), terms)
 
     def rebuilding(self, piece: Piece, available: Callable[[str], bool]) -> list[Sum] | None:
-        """The sums that give a piece's blocks in order, or None if too much is missing."""
+        """The sums that give a piece's bytes in order, or None if too much is missing."""
         member = next(i for i, pieces in enumerate(self.group.members) if piece in pieces)
         pieces = self.group.members[member]
-        start = sum(earlier.blocks for earlier in pieces[: pieces.index(piece)])
+        start = sum(earlier.size for earlier in pieces[: pieces.index(piece)])
         sums = []
         for chunk in range(self.group.data):
-            rows = _overlap(range(start, start + piece.blocks), chunk * self._rows, self._rows)
-            if not rows:
+            span = _overlap(range(start, start + piece.size), chunk * self._chunk_size, self._chunk_size)
+            if not span:
                 continue
             stripe = (member - self.group.parity - chunk) % self._count
             others = [s for s in range(self.group.data + self.group.parity) if s != chunk]
-            runs = {symbol: self._runs(stripe, symbol, rows) for symbol in others}
+            runs = {symbol: self._runs(stripe, symbol, span) for symbol in others}
             chosen = [s for s in others if all(available(run.name) for run in runs[s])][: self.group.data]
             if len(chosen) < self.group.data:
                 return None
             factors = galois.invert([self._generator_row(symbol) for symbol in chosen])[chunk]
-            sums.append(Sum(len(rows), [Term(f, runs[s]) for f, s in zip(factors, chosen, strict=True) if f]))
+            sums.append(Sum(len(span), [Term(f, runs[s]) for f, s in zip(factors, chosen, strict=True) if f]))
         return sums
 
     def file_names(self) -> list[str]:
@@ -92,17 +82,16 @@ class Stripes:
             return [int(chunk == symbol) for chunk in chunks]
         return [1 if self.group.code == "xor" else galois.inverse(symbol ^ chunk) for chunk in chunks]
 
-    def _runs(self, stripe: int, symbol: int, rows: range) -> list[Run]:
+    def _runs(self, stripe: int, symbol: int, span: range) -> list[Run]:
         """Symbols below `data` are chunks; the rest are parity."""
         if (index := symbol - self.group.data) >= 0:
-            return [Run(parity_name(self._key, stripe, index), None, (stripe + index) % self._count, rows)]
-        member = (stripe + self.group.parity + symbol) % self._count
-        wanted = range(symbol * self._rows + rows.start, symbol * self._rows + rows.stop)
+            return [Run(parity_name(self._key, stripe, index), None, (stripe + index) % self._count, span)]
+        member, offset = (stripe + self.group.parity + symbol) % self._count, symbol * self._chunk_size
         runs, start = [], 0
         for piece in self.group.members[member]:
-            if blocks := _overlap(wanted, start, piece.blocks):
-                runs.append(Run(piece.name, piece, member, blocks))
-            start += piece.blocks
+            if part := _overlap(range(offset + span.start, offset + span.stop), start, piece.size):
+                runs.append(Run(piece.name, piece, member, part))
+            start += piece.size
         return runs
 
 

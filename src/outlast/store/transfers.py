@@ -10,7 +10,7 @@ from typing import Protocol
 
 from outlast.errors import CheckpointError, DamagedError, explain
 from outlast.format import files
-from outlast.format.identity import CheckpointId, Label, Parity, Piece, parity_name, piece_name
+from outlast.format.identity import CheckpointId, Label, Parity, Piece, blocks_in, parity_name, piece_name
 from outlast.store.parity import evaluate
 from outlast.store.shelf import PARITY_SLOTS, Slots
 from outlast.store.stripes import Run, Stripes
@@ -20,7 +20,7 @@ from outlast.wire.team import Guard
 
 
 class Network(Protocol):
-    def read(self, peer: Peer, checkpoint: CheckpointId, run: Run) -> Iterator[memoryview]:
+    def read(self, peer: Peer, checkpoint: CheckpointId, run: Run, blocks: range) -> Iterator[memoryview]:
         """Verified blocks. DamagedError if the peer's file is bad, OSError if the peer is out of reach."""
 
     def check(self) -> None:
@@ -51,20 +51,18 @@ class Transfers:
         return piece
 
     def keep_parity(self, checkpoint: CheckpointId, world_size: int, guard: Guard) -> None:
+        def read(run: Run, blocks: range) -> Iterator[memoryview]:
+            return self._read(guard.peers[run.member], checkpoint, run, blocks)
+
         stripes, member = Stripes(guard.group), [peer.name for peer in guard.peers].index(self._node)
         for stripe, index in stripes.kept_by(member):
             if self._is_sound(checkpoint, parity_name(guard.group.key, stripe, index), None):
                 continue
-            size, pool = stripes.parity_size(stripe), parity_pool(index)
-            blocks = evaluate(
-                [stripes.encoding(stripe, index)],
-                size,
-                lambda run: self._read(guard.peers[run.member], checkpoint, run),
-            )
+            pool = parity_pool(index)
             slot = self._slots.take(pool, PARITY_SLOTS) or self._slots.take_new(pool)
             with self._slots.filling(slot) as filling:
-                filling.extend(blocks)
-                parity = Parity(guard.group, stripe, index, size, filling.digest)
+                filling.extend(evaluate([stripes.encoding(stripe, index)], read))
+                parity = Parity(guard.group, stripe, index, filling.size, filling.digest)
                 filling.shelve(Label(self._shelf.job, checkpoint, world_size, parity=parity))
 
     def flush(self, checkpoint: CheckpointId, ranks: Iterable[int], vault: Vault) -> None:
@@ -92,10 +90,10 @@ class Transfers:
     ) -> Iterator[tuple[Source, Iterator[memoryview]]]:
         """A copy that fails is struck off `holders`, so each way is worked out from what is left."""
 
-        def read(run: Run) -> Iterator[memoryview]:
+        def read(run: Run, blocks: range) -> Iterator[memoryview]:
             peer = holders[run.name][0]
             try:
-                yield from self._read(peer, plan.checkpoint, run)
+                yield from self._read(peer, plan.checkpoint, run, blocks)
             except (DamagedError, OSError) as error:
                 holders[run.name].remove(peer)
                 troubles.append(f"on {peer.name}, {explain(error)}")
@@ -113,7 +111,7 @@ class Transfers:
 
         before = -1
         while holders.get(piece.name) and before != (before := left()):
-            yield "peer", read(Run(piece.name, piece, 0, range(piece.blocks)))
+            yield "peer", read(Run(piece.name, piece, 0, range(piece.size)), range(blocks_in(piece.size)))
         for group in (group for group in plan.groups if any(piece in member for member in group.members)):
             stripes, before = Stripes(group), -1
             while before != (before := left()):
@@ -121,17 +119,17 @@ class Transfers:
                 if sums is None:
                     troubles.append("too little is left to rebuild it from parity")
                 else:
-                    yield "parity", evaluate(sums, piece.size, read)
+                    yield "parity", evaluate(sums, read)
         for location in plan.vaults:
             yield "durable", download(Vault(location, self._shelf.job))
 
-    def _read(self, peer: Peer, checkpoint: CheckpointId, run: Run) -> Iterator[memoryview]:
+    def _read(self, peer: Peer, checkpoint: CheckpointId, run: Run, blocks: range) -> Iterator[memoryview]:
         if peer.name != self._node:
-            yield from self._network.read(peer, checkpoint, run)
+            yield from self._network.read(peer, checkpoint, run, blocks)
             return
         with self._shelf.open(checkpoint, run.name) as source:
             source.seal.require(self._shelf.job, checkpoint, run.name, run.piece)
-            yield from source.blocks(run.blocks)
+            yield from source.blocks(blocks)
 
     def _is_sound(self, checkpoint: CheckpointId, name: str, piece: Piece | None) -> bool:
         with suppress(CheckpointError, OSError), self._shelf.open(checkpoint, name) as source:

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+
+.PHONY: demo test test-slow lint bench clean
+
+## The heat example on 4 nodes: run unbroken, run with faults, compare.
+demo: .venv-demo/installed
+	cd examples/heat && PATH="$(CURDIR)/.venv-demo/bin:$$PATH" outlast drill --compare temperature.npy
+
+test: .venv/installed
+	.venv/bin/pytest -n 3 -m "not slow"
+
+test-slow: .venv/installed
+	.venv/bin/pytest -n 2 -m slow
+
+lint: .venv/installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy --strict
+	.venv/bin/lint-imports
+
+bench: .venv/installed
+	.venv/bin/python benchmarks/supervision.py
+
+clean:
+	rm -rf .venv .venv-demo
+
+# Installed as a user would, with no extras.
+.venv-demo/installed: pyproject.toml $(shell find src -name '*.py')
+	$(PYTHON) -m venv .venv-demo
+	.venv-demo/bin/pip install --quiet .
+	touch $@
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet --editable '.[all,dev]'
+	touch $@

@@ -1,0 +1,18 @@
+import runpy
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from lab import Lab
+
+runpy.run_path(str(Path(__file__).parent / "guard" / "sitecustomize.py"))
+
+settings.register_profile("outlast", deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("outlast")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    made = Lab(tmp_path)
+    yield made
+    made.close()

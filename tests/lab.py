@@ -1,0 +1,205 @@
+"""Runs the real command line in a folder of its own, and ends whatever that started."""
+
+import json
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from programs import ring
+
+from outlast import processes
+from outlast.control.status import status
+from outlast.journal.directory import JobDirectory
+
+TESTS = Path(__file__).parent
+EXAMPLES = TESTS.parent / "examples"
+PATIENCE = 40
+
+
+def require(available, what):
+    """Skips on a user's machine; in CI, where everything is installed, fails."""
+    if not available:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def until(condition, what="a condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def kill(pid, number=signal.SIGKILL):
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+def is_alive(pid):
+    return processes.Process.of(pid).alive()
+
+
+def flip_a_bit(path, offset=0):
+    with path.open("r+b") as file:
+        file.seek(offset, os.SEEK_END if offset < 0 else os.SEEK_SET)
+        byte = file.read(1)
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte[0] ^ 1]))
+
+
+class Command:
+    def __init__(self, lab, arguments, env):
+        stem = lab.root / f"command-{len(lab.commands)}"
+        self.arguments, self._out, self._err = arguments, stem.with_suffix(".out"), stem.with_suffix(".err")
+        with self._out.open("wb") as out, self._err.open("wb") as err:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "outlast", *map(str, arguments)],
+                cwd=lab.work,
+                env=lab.env | env,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                # A test runner started in the background would otherwise hand down an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
+
+    @property
+    def out(self):
+        return self._out.read_text()
+
+    @property
+    def err(self):
+        return self._err.read_text()
+
+    def ends_with(self, code):
+        assert self.process.wait(PATIENCE * 2) == code, self.err
+        assert "outlast/cli/main.py" not in self.err, "a traceback of outlast's own"
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Lab:
+    def __init__(self, root):
+        self.root, self.work, self.scratch = root, root / "work", root / "scratch"
+        self.work.mkdir()
+        self.commands = []
+        self._mark = secrets.token_hex(8)
+        self.env = os.environ | {
+            "LAB_MARK": self._mark,
+            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
+            "PYTHONPATH": str(TESTS / "guard"),
+            "OMP_NUM_THREADS": "1",
+            "TMPDIR": str(root),
+        }
+
+    def start(self, *arguments, **env):
+        self.commands.append(Command(self, arguments, env))
+        return self.commands[-1]
+
+    def outlast(self, *arguments, code=0, **env):
+        return self.start(*arguments, **env).ends_with(code)
+
+    def json(self, *arguments, code=0):
+        document = json.loads(self.outlast(*arguments, "--json", code=code).out)
+        assert document["schema"] == 1
+        return document
+
+    def job(self, command=("python", str(TESTS / "programs" / "ring.py")), *, restart=None, checkpoint=None, **keys):
+        """Writes outlast.yaml, which `run` and the others read when given nothing else."""
+        checkpoint = {"every": "10 steps", "scratch": str(self.scratch), "durable": "none"} | (checkpoint or {})
+        document = {"name": "job", "command": command, "notices": "none", "checkpoint": checkpoint, "restart": restart}
+        (self.work / "outlast.yaml").write_text(json.dumps(document | keys))
+
+    def script(self, text, name="program.py"):
+        (self.work / name).write_text(text)
+        return ["python", name]
+
+    def directory(self, name="job"):
+        return JobDirectory(self.work / ".outlast" / name)
+
+    def status(self, name="job"):
+        return status(self.directory(name)) if self.directory(name).exists() else None
+
+    def until(self, condition, name="job"):
+        return until(lambda: (found := self.status(name)) and condition(found) and found, "a state of the job")
+
+    def reaches(self, level, step, attempt=None, name="job"):
+        def reached(job):
+            assert job["state"] not in ("failed", "finished") or job["attempt"] < (attempt or 0), job
+            mark = job["checkpoint"][level]
+            return job["state"] == "running" and attempt in (None, job["attempt"]) and mark and mark["step"] >= step
+
+        return self.until(reached, name)
+
+    def events(self, kind, name="job"):
+        return [event for event in self.json("events", name)["events"] if event["type"] == kind]
+
+    def hold_at(self, step):
+        """ring.py waits after this step until it is told otherwise."""
+        (self.work / "hold.tmp").write_text(str(step))
+        (self.work / "hold.tmp").replace(self.work / "hold")
+
+    def finish_at(self, step):
+        """ring.py ends at this step or, if it is already further, at once."""
+        (self.work / "finish.tmp").write_text(str(step))
+        (self.work / "finish.tmp").replace(self.work / "finish")
+        (self.work / "hold").unlink(missing_ok=True)
+
+    def starts(self):
+        """By attempt, what each rank of ring.py said as it started."""
+        found = {}
+        for path in sorted(self.work.glob("start-*.json")):
+            record = json.loads(path.read_text())
+            found.setdefault(record["attempt"], {})[record["rank"]] = record
+        return found
+
+    def restored_steps(self):
+        return {attempt: {each["done"] for each in ranks.values()} for attempt, ranks in self.starts().items()}
+
+    def worker_pid(self, rank, attempt=1):
+        return until(lambda: self.starts().get(attempt, {}).get(rank), "a worker to start")["pid"]
+
+    def assert_right_result(self, world_size):
+        results = [json.loads((self.work / f"result-{rank}.json").read_text()) for rank in range(world_size)]
+        assert results == ring.unbroken(world_size, results[0]["step"])
+
+    def lose(self, *nodes, wipe=True):
+        """As one event: all are frozen first, so that none is replaced before the last is dead."""
+        for node in nodes:
+            kill(node["agent_pid"], signal.SIGSTOP)
+        for node in nodes if wipe else ():
+            shutil.rmtree(node["scratch"], ignore_errors=True)
+        for node in nodes:
+            kill(node["agent_pid"])
+
+    def stop_everything(self):
+        while left := self.processes():
+            for process in left:
+                process.kill()
+            time.sleep(0.01)
+
+    def processes(self):
+        return processes.carrying("LAB_MARK", {self._mark})
+
+    def assert_nothing_left(self):
+        assert self.processes() == []
+        assert list(self.scratch.glob("*")) == []
+
+    def close(self):
+        self.stop_everything()
+        for command in self.commands:
+            command.process.wait()
+            print(f"$ outlast {' '.join(map(str, command.arguments))}\n{command.err[-6000:]}")
+        crashes = [log for log in self.work.glob(".outlast/*/logs/nodes/*.log") if "Traceback" in log.read_text()]
+        assert not crashes, crashes[0].read_text()
+        shutil.rmtree(self.scratch, ignore_errors=True)

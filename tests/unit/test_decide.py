@@ -1,0 +1,161 @@
+"""`decide` in situations that one machine cannot stage: partitions, and back ends that cannot replace a node."""
+
+import copy
+
+import pytest
+from msgspec.structs import replace
+
+from outlast.backends.base import Allocation, Machine, Request
+from outlast.control.decide import Release, decide
+from outlast.control.observation import Contact, Observation
+from outlast.control.starts import survey_token
+from outlast.control.state import apply
+from outlast.journal import events as ev
+from outlast.spec.model import Checkpoint, Spec
+from outlast.wire.control import Address, AttemptReport, Phase, Report, Stock, TeamReport, WorkerExit
+
+TIMEOUT = 15
+
+
+class World:
+    """A running job on a back end that only grants and takes back whole allocations."""
+
+    def __init__(self, nodes, spares=0):
+        spec = Spec("x", "job", "/", nodes=nodes, spares=spares, checkpoint=Checkpoint(durable="none"))
+        self.state, self.events = apply(None, ev.JobCreated("0123456789", spec), 0), []
+        self.allocation, self.reports, self.silence = None, {}, {}
+        self.settle()
+        self.allocation = Allocation(self.state.holding.request.name, "ABSENT")
+        assert self.settle() == Request(self.allocation.name, 1, nodes + spares)
+        machines = tuple(Machine(f"n{at}", "up", f"n{at}", Address("h", at)) for at in range(nodes + spares))
+        self.allocation = replace(self.allocation, state="ACTIVE", revision=1, machines=machines)
+        self.reports = {each.name: Report("boot", 1, "/", ready=True) for each in machines}
+        self.take_stock()
+        for node in self.state.placement:
+            team = TeamReport(1, origin_guarded=True, checkpointing=True) if node == "n0" else None
+            self.reports[node] = replace(self.reports[node], attempt=AttemptReport(1, {}, started=True, team=team))
+        self.settle()
+        assert self.state.attempt.running_since is not None
+
+    def settle(self):
+        agents = {node: Contact(report, self.silence.get(node, 0)) for node, report in self.reports.items()}
+        seen = Observation(self.allocation, agents, 1000, elastic=False)
+        while True:
+            before = copy.deepcopy(self.state)
+            events, call = decide(self.state, seen, 1000)
+            assert self.state == before
+            if not events:
+                return call
+            for event in events:
+                apply(self.state, event, 1000)
+            self.events += events
+
+    def take_stock(self):
+        stock = Stock(survey_token(self.state), ())
+        self.reports = {node: replace(report, stock=stock) for node, report in self.reports.items()}
+        self.settle()
+
+    def report(self, *nodes, **changes):
+        for node in nodes:
+            self.reports[node] = replace(self.reports[node], attempt=replace(self.reports[node].attempt, **changes))
+        return self.settle()
+
+    def silent(self, seconds, *nodes):
+        self.silence |= dict.fromkeys(nodes, seconds)
+        return self.settle()
+
+    @property
+    def verdict(self):
+        return next((event.cause for event in self.events if isinstance(event, ev.AttemptEnded)), None)
+
+
+def fail(world, node):
+    world.report(node, exits=(WorkerExit(int(node[1:]), 1, 0, "itself"),))
+    world.report("n0", team=replace(world.reports["n0"].attempt.team, phase_done=Phase.HALT))
+
+
+def test_an_exit_is_blamed_on_the_job_only_after_every_agent_has_answered():
+    world = World(3)
+    fail(world, "n1")
+    world.report("n0", "n1", closed=True)
+    assert world.verdict is None
+    world.report("n2", closed=True)
+    assert (world.verdict, world.state.failures) == ("job_error", 1)
+
+
+def test_an_exit_beside_a_node_that_turns_out_lost_costs_no_budget():
+    world = World(3, spares=1)
+    fail(world, "n1")
+    world.report("n0", "n1", closed=True)
+    world.silent(TIMEOUT + 1, "n2")
+    assert (world.verdict, world.state.failures) == ("node_loss", 0)
+    world.take_stock()
+    assert world.state.placement == ("n0", "n1", "n3")
+
+
+def test_a_node_that_reboots_quickly_is_lost_all_the_same():
+    world = World(2, spares=1)
+    world.reports["n1"] = Report("another boot", 1, "/")
+    world.settle()
+    assert world.state.holding.lost == ["n1"]
+
+
+def test_a_node_cut_off_from_the_controller_alone_is_waited_for_until_the_leader_has_been_silent_too():
+    world = World(3, spares=1)
+    world.silent(5 * TIMEOUT, "n2")
+    world.report("n1", closed=True)
+    world.report("n0", closed=True, silences={"n1": 0, "n2": TIMEOUT - 1})
+    assert world.verdict is None
+    world.report("n0", silences={"n1": 2, "n2": TIMEOUT + 1})
+    assert world.verdict == "node_loss"
+
+
+def test_a_lost_leader_may_vouch_for_a_node_lost_with_it_for_one_more_timeout():
+    world = World(5, spares=2)
+    world.silent(TIMEOUT + 1, "n0", "n1")
+    world.report("n2", "n3", "n4", closed=True)
+    assert world.verdict is None
+    world.silent(2 * TIMEOUT + 1, "n0", "n1")
+    assert world.verdict == "node_loss"
+
+
+@pytest.mark.parametrize(("nodes", "lost"), [(1, ["n0"]), (4, ["n0", "n1", "n2"])])
+def test_a_leader_that_will_never_fence_itself_is_ended_by_the_back_end(nodes, lost):
+    world = World(nodes, spares=nodes)
+    world.silent(100 * TIMEOUT, *lost)
+    assert world.report(*(["n3"] if nodes > 1 else []), closed=True) == Release(world.allocation.name)
+    assert world.verdict is None
+    world.allocation = Allocation(world.allocation.name, "ABSENT")
+    world.settle()
+    assert (world.verdict, world.state.allocations) == ("node_loss", 2)
+
+
+def test_a_controller_that_reaches_no_agent_acts_only_on_the_back_ends_word():
+    world = World(3)
+    told = len(world.events)
+    world.silent(100 * TIMEOUT, "n0", "n1", "n2")
+    granted, world.allocation = world.allocation, Allocation(world.allocation.name, "UNKNOWN")
+    assert (world.settle(), world.events[told:]) == (None, [])
+    world.allocation = replace(granted, state="SUSPENDED", cause="preemption")
+    assert world.settle() == Release(granted.name)
+    assert (world.verdict, world.state.failures) == ("preemption", 0)
+
+
+def test_with_no_spare_the_allocation_is_given_back_before_another_is_asked_for():
+    world = World(3)
+    world.silent(TIMEOUT + 1, "n2")
+    assert world.report("n0", "n1", closed=True) == Release(world.allocation.name)
+    assert world.state.allocations == 1
+    world.allocation = Allocation(world.allocation.name, "ABSENT")
+    world.settle()
+    request = world.state.holding.request
+    assert (request.name, request.count, request.prefer) == ("outlast-01234567-2", 3, ("n0", "n1"))
+
+
+def test_running_out_of_memory_keeps_its_cause():
+    world = World(1)
+    world.report("n0", exits=(WorkerExit(0, -9, 0, "out_of_memory"),))
+    fail_team = replace(world.reports["n0"].attempt.team, phase_done=Phase.HALT)
+    world.report("n0", team=fail_team)
+    world.report("n0", closed=True)
+    assert (world.verdict, world.state.failures) == ("out_of_memory", 1)
