@@ -20,6 +20,7 @@ lint: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python benchmarks/supervision.py
+	.venv/bin/python benchmarks/store.py
 
 clean:
 	rm -rf .venv .venv-demo
@@ -32,5 +33,5 @@ clean:
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet --editable '.[all,dev]'
+	.venv/bin/pip install --quiet --editable '.[all,dev,frameworks]'
 	touch $@

@@ -1,3 +1,4 @@
+import os
 import runpy
 from pathlib import Path
 
@@ -6,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from lab import Lab
 
 runpy.run_path(str(Path(__file__).parent / "guard" / "sitecustomize.py"))
+
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "4"}
 
 settings.register_profile("outlast", deadline=None, database=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("outlast")
@@ -16,3 +19,8 @@ def lab(tmp_path):
     made = Lab(tmp_path)
     yield made
     made.close()
+
+
+@pytest.fixture
+def piece(tmp_path):
+    return tmp_path / "piece"

@@ -1,5 +1,6 @@
 """Runs the real command line in a folder of its own, and ends whatever that started."""
 
+import importlib.util
 import json
 import os
 import secrets
@@ -20,13 +21,18 @@ from outlast.journal.directory import JobDirectory
 
 TESTS = Path(__file__).parent
 EXAMPLES = TESTS.parent / "examples"
-PATIENCE = 40
+PATIENCE = 90
 
 
 def require(available, what):
     """Skips on a user's machine; in CI, where everything is installed, fails."""
     if not available:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+
+
+def needs(*modules):
+    for module in modules:
+        require(importlib.util.find_spec(module), module)
 
 
 def until(condition, what="a condition"):
@@ -99,6 +105,10 @@ class Lab:
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONPATH": str(TESTS / "guard"),
             "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "JAX_PLATFORMS": "cpu",
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
             "TMPDIR": str(root),
         }
 
@@ -119,6 +129,10 @@ class Lab:
         checkpoint = {"every": "10 steps", "scratch": str(self.scratch), "durable": "none"} | (checkpoint or {})
         document = {"name": "job", "command": command, "notices": "none", "checkpoint": checkpoint, "restart": restart}
         (self.work / "outlast.yaml").write_text(json.dumps(document | keys))
+
+    def example(self, name):
+        leavings = shutil.ignore_patterns("*.npy", ".outlast", "__pycache__")
+        shutil.copytree(EXAMPLES / name, self.work, dirs_exist_ok=True, ignore=leavings)
 
     def script(self, text, name="program.py"):
         (self.work / name).write_text(text)

@@ -1,6 +1,6 @@
 """Start a long job once and it finishes, whatever dies under it.
 
-The names in `__all__` are the library's whole public surface. Submodules are private.
+The public surface is `__all__` here, and in `outlast.lightning` and `outlast.huggingface`. All else is private.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -9,12 +9,18 @@ from outlast.errors import CheckpointError, OutlastError, StateMismatchError
 
 if TYPE_CHECKING:
     from outlast.client.checkpointer import Checkpointer
+    from outlast.client.generators import rng
+    from outlast.reading.read import read
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "Checkpointer", "OutlastError", "StateMismatchError"]
+__all__ = ["CheckpointError", "Checkpointer", "OutlastError", "StateMismatchError", "read", "rng"]
 
 # Imported on first use, so that the command line and the agent start without NumPy.
-_HOMES = {"Checkpointer": "outlast.client.checkpointer"}
+_HOMES = {
+    "Checkpointer": "outlast.client.checkpointer",
+    "rng": "outlast.client.generators",
+    "read": "outlast.reading.read",
+}
 
 
 def __getattr__(name: str) -> Any:

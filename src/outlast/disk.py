@@ -1,8 +1,10 @@
 """The one durable write, and the few other file operations that need care."""
 
 import errno
+import fcntl
 import os
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -69,6 +71,22 @@ def reserve(descriptor: int, size: int) -> None:
     """Back `size` bytes with real space: a full disk is then an error here, not SIGBUS in a mapping."""
     if os.fstat(descriptor).st_size < size:
         os.posix_fallocate(descriptor, 0, size)
+
+
+def lock(descriptor: int, patience: float = 0) -> bool:
+    """False if another process holds it for all that time. A file system without locks never objects."""
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.05)
+            continue
+        except OSError:
+            pass
+        return True
 
 
 def names_in(directory: Path) -> list[str]:

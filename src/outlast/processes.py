@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import stat
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -31,10 +32,10 @@ class Process(Struct, frozen=True):
             return False if self.host == socket.gethostname() else None
         return self._state() not in "ZX" if namespace == self.namespace else None
 
-    def kill(self) -> None:
+    def kill(self, number: int = signal.SIGKILL) -> None:
         if self.alive():
             with suppress(ProcessLookupError):
-                os.kill(self.pid, signal.SIGKILL)
+                os.kill(self.pid, number)
 
     def _state(self) -> str:
         found = _state_and_start(self.pid)
@@ -45,6 +46,25 @@ def is_frozen(pid: int) -> bool:
     """Stopped by a signal. A process held by a debugger does not count."""
     found = _state_and_start(pid)
     return found is not None and found[0] == "T"
+
+
+def handles(pid: int, number: int) -> bool:
+    """Whether the process catches the signal."""
+    with suppress(OSError):
+        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
+        masks = (int(line.split()[1], 16) for line in lines if line.startswith(b"SigCgt:"))
+        return any(mask >> (number - 1) & 1 for mask in masks)
+    return False
+
+
+def files_being_written(pid: int) -> set[str]:
+    found = set()
+    with suppress(OSError):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(OSError):
+                if link.lstat().st_mode & stat.S_IWUSR:
+                    found.add(str(link.readlink()))
+    return found
 
 
 def children(pid: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Durations, times and sizes, read from people and written for them. Bad text raises ValueError."""
 
 import re
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 _SECONDS = {
@@ -84,6 +85,10 @@ def format_size(size: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listing([str(rank) for rank in ranks])}"
 
 
 def listing(items: list[str], most: int = 4) -> str:

@@ -1,17 +1,14 @@
 """`drill`, and the heat example that the tutorial is built on."""
 
-import shutil
-
 import numpy as np
 import pytest
-from lab import EXAMPLES
 
 SMALL = ("--size", 30, "--steps", 600)
 
 
 @pytest.fixture
 def heat(lab):
-    shutil.copytree(EXAMPLES / "heat", lab.work, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.npy", ".outlast"))
+    lab.example("heat")
     return ("outlast.yaml", "--scratch", lab.scratch, "--every", "50 steps")
 
 

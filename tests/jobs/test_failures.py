@@ -109,7 +109,7 @@ def test_a_failing_startup_script_fails_the_job_with_its_output(lab):
 def test_durable_storage_out_of_reach_is_found_before_the_job_starts(lab):
     (lab.root / "file").touch()
     lab.job("touch ran", checkpoint={"durable": str(lab.root / "file" / "checkpoints")})
-    assert "cannot write to durable storage" in lab.outlast("run", code=2).err
+    assert "cannot use this durable storage" in lab.outlast("run", code=2).err
     assert not (lab.work / "ran").exists()
 
 

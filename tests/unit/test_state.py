@@ -10,35 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as npst
 from lab import flip_a_bit
+from pieces import recycle, restore, save
 
 from outlast import CheckpointError, StateMismatchError
-from outlast.client import decode
 from outlast.client.slots import Snapshot
 from outlast.errors import DamagedError
-from outlast.format.identity import CheckpointId, Label, Piece
-from outlast.format.sealed import ContentWriter, SealedFile
-
-
-@pytest.fixture
-def piece(tmp_path):
-    return tmp_path / "piece"
-
-
-def save(path, state):
-    snapshot = Snapshot(state)
-    content = bytearray(b"\xee" * snapshot.size)
-    snapshot.copy_into(memoryview(content))
-    path.write_bytes(content)
-    with path.open("r+b") as file:
-        writer = ContentWriter(file.fileno())
-        writer.adopt(len(content))
-        writer.seal(Label("job", CheckpointId(1, 0, 1), 1, Piece(0, "state", writer.size, writer.digest)))
-    return path
-
-
-def restore(path, template=None, strict=True):
-    with SealedFile(path) as source:
-        return decode.restore(source, template, strict=strict)
 
 
 def exactly(value):
@@ -76,6 +52,7 @@ def test_awkward_values(piece):
     state = [10**5000, "\ud800", "\ud83d\ude00", -0.0, Counter("aab"), OrderedDict(b=1, a=2), bytearray(b"x"), records]
     state += [{np.int64(3): np.float32("nan")}, deque([1, 2], 5), {1, 2}, np.empty((0, 3)), np.arange(600_000)[::-2]]
     restored = restore(save(piece, state))
+    recycle(piece)
     assert exactly(restored) == exactly(state)
     assert restored[9].maxlen == 5
 

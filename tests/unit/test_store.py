@@ -15,7 +15,7 @@ from lab import flip_a_bit, require
 from outlast.errors import CheckpointError, DamagedError
 from outlast.format import files, manifest, sealed
 from outlast.format.contents import encode_index
-from outlast.format.identity import BLOCK, CheckpointId, Span
+from outlast.format.identity import BLOCK, CheckpointId, Extent, Span
 from outlast.format.manifest import Manifest
 from outlast.store import kernels
 from outlast.store.catalog import catalog
@@ -55,18 +55,18 @@ class Cluster:
         pass
 
     def save(self, scheme, checkpoint=ID):
-        pieces, world_size = {name: [] for name in self.peers}, len(self.contents)
+        pieces, extent = {name: [] for name in self.peers}, Extent(len(self.contents))
         for name, rank in ((name, rank) for name, ranks in self.ranks.items() for rank in ranks):
             (slot := self.nodes[name].take_new("")).write_bytes(self.contents[rank])
-            pieces[name].append(self.on(name).seal_state(slot, len(self.contents[rank]), checkpoint, rank, world_size))
+            pieces[name].append(self.on(name).seal_state(slot, len(self.contents[rank]), checkpoint, rank, extent))
         for positions in group_positions(list(self.peers), scheme):
             names = [f"n{at}" for at in positions]
             guard = Guard(
-                make_group(scheme, [tuple(pieces[name]) for name in names]), tuple(map(self.peers.get, names))
+                make_group(scheme, [tuple(pieces[name]) for name in names]), tuple(map(self.peers.get, names)), extent
             )
             for name in names:
-                self.on(name).keep_parity(checkpoint, world_size, guard)
-        return Manifest("job", checkpoint, world_size, checkpoint.step, tuple(itertools.chain(*pieces.values())))
+                self.on(name).keep_parity(checkpoint, guard)
+        return Manifest("job", checkpoint, extent, checkpoint.step, tuple(itertools.chain(*pieces.values())))
 
     def flush(self, saved, commit=True):
         for name, ranks in self.ranks.items():

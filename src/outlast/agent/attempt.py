@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import signal
 import socket
 import ssl
 import time
@@ -15,6 +16,8 @@ from outlast.agent.desk import Desk
 from outlast.agent.hangs import take_pulse
 from outlast.agent.leader import Leader
 from outlast.agent.member import Member
+from outlast.agent.own_files import FileWatcher
+from outlast.agent.standbys import Bench
 from outlast.agent.tasks import in_thread, spawn
 from outlast.agent.worker import Worker
 from outlast.errors import CheckpointError, OutlastError, explain
@@ -23,10 +26,11 @@ from outlast.store.vault import Vault
 from outlast.wire.control import Assignment, AttemptReport, Order, Phase, Source, TeamReport
 from outlast.wire.launch import AgentConfig, worker_log
 from outlast.wire.link import Link, beat_for
-from outlast.wire.team import Directive, Pulse
+from outlast.wire.team import Call, Directive, Pulse
 
 _PULSE_INTERVAL = 0.25
 _PROBE_PATIENCE = 10.0
+_START_PATIENCE = 10.0
 _MASTER_PORTS = range(20000, 32000)
 """Below the ports that Linux gives to outgoing connections, one of which could take it before rank 0 does."""
 
@@ -38,6 +42,7 @@ class Attempt:
         assignment: Assignment,
         shelf: Shelf,
         client: ssl.SSLContext,
+        bench: Bench,
         changed: Callable[[], None],
     ) -> None:
         self.serial = assignment.serial
@@ -47,12 +52,15 @@ class Attempt:
         self.leader_name: str | None = None
         self._leader: Leader | None = None
         self._team = TeamReport(_free_port()) if assignment.leadership else None
+        self._bench = bench
         self._workers: list[Worker] = []
+        self._watcher: FileWatcher | None = None
+        self._signalled: dict[int, int] = {}
         self._sources: dict[int, Source] | None = None
         self._restore_error: str | None = None
         self._vault_error: str | None = None
         self._started = self._fenced = self.closing = False
-        self._lease = 0.0
+        self._lease = self._started_at = 0.0
         self._pulse, self._pulse_at = Pulse(), 0.0
         self._preparing = spawn(self._prepare(), changed)
         self._cleaning: asyncio.Task[None] | None = None
@@ -60,6 +68,12 @@ class Attempt:
     @property
     def closed(self) -> bool:
         return self._cleaning is not None and self._cleaning.done()
+
+    @property
+    def under_way(self) -> bool:
+        """Its own start no longer competes for the processor."""
+        patience = 0 if self._pulse.step else _START_PATIENCE
+        return self._started and not self.closing and time.monotonic() >= self._started_at + patience
 
     @property
     def tick(self) -> float:
@@ -126,8 +140,11 @@ class Attempt:
         if order.phase == Phase.RUN and not self._started:
             self._started = True
             self._workers = [self._start(desk, order.master_port, now) for desk in member.desks]
+            self._started_at = now
+            if self._assignment.own_files and 0 in self._assignment.ranks:
+                self._watcher = FileWatcher(self._assignment, member.desks[0], self._workers, self._changed)
         # Read before the folders are: a rank is spent only once its very last save has been collected.
-        gone = {worker.rank for worker in self._workers if worker.gone}
+        gone = {worker.rank for worker in self._workers if worker.gone and not (self._watcher and self._watcher.active)}
         for desk in member.desks:
             desk.collect_files()
             desk.exited = desk.rank in gone or not self._started
@@ -136,13 +153,31 @@ class Attempt:
                 worker.stop(order.grace)
         if self.leader_link.received:
             member.follow(self.leader_link.received)
+        if order.phase <= Phase.SAVE:
+            self._send_save_signal(member.call)
         done = order.phase >= Phase.HALT and len(gone) == len(self._workers)
         if now >= self._pulse_at + _PULSE_INTERVAL * 0.9 or done or self._pulse.step in (0, None):
-            frozen = {worker.rank: worker.frozen_for(now) for worker in self._workers}
-            self._pulse, self._pulse_at = take_pulse(member.desks, frozen, now), now
+            self._take_pulse(now, urgent=done)
         self.leader_link.send(member.standing(self._pulse, now, done=done))
         if self._leader and self._team:
             self._team = self._leader.advance(order, self._team.master_port, now)
+
+    def _take_pulse(self, now: float, *, urgent: bool) -> None:
+        """While nothing but the length of a silence changes, once a heartbeat is enough."""
+        frozen = {worker.rank: worker.frozen_for(now) for worker in self._workers}
+        pulse = take_pulse(self._member.desks, frozen, now)
+        is_news = replace(pulse, quiet_for=0) != replace(self._pulse, quiet_for=0)
+        if is_news or urgent or now >= self._pulse_at + self.leader_link.beat:
+            self._pulse, self._pulse_at = pulse, now
+
+    def _send_save_signal(self, call: Call) -> None:
+        number = self._assignment.save_signal
+        # By convention these two also mean "exit", and an exit of 0 in mid-run would pass for finishing.
+        if not number or not call.wanted or (number in (signal.SIGTERM, signal.SIGINT) and not call.last):
+            return
+        for worker in self._workers:
+            if self._signalled.get(worker.rank) != call.number and worker.signal_if_handled(number):
+                self._signalled[worker.rank] = call.number
 
     def _start(self, desk: Desk, master_port: int, now: float) -> Worker:
         assignment, desk.active_at = self._assignment, now
@@ -156,7 +191,9 @@ class Attempt:
         }
         out, err = (worker_log(Path(self._config.logs), assignment.attempt, desk.rank, s) for s in ("out", "err"))
         command = replace(assignment.command, env=assignment.command.env | env)
-        worker = Worker(desk.rank, command, (out, err), self._changed)
+        worker = self._bench.start(desk.rank, command, (out, err)) or Worker(
+            desk.rank, command, (out, err), self._changed
+        )
         worker.renew(self._lease)
         return worker
 
@@ -164,6 +201,8 @@ class Attempt:
         if not self.closing:
             self.closing = True
             self._preparing.cancel()
+            if self._watcher:
+                self._watcher.close()
             self.leader_link.close()
             if self._leader:
                 self._leader.close()

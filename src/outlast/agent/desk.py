@@ -2,33 +2,24 @@
 
 import asyncio
 import socket
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from outlast import disk
-from outlast.agent.tasks import in_thread
 from outlast.errors import CheckpointError, explain
-from outlast.format.identity import CheckpointId, Label, piece_name
+from outlast.format.identity import CheckpointId, Extent, Label, piece_name
 from outlast.store.shelf import PIECE_SLOTS, Slots
 from outlast.wire import board, frames, worker
 from outlast.wire.control import Assignment
 from outlast.wire.link import read_message
 from outlast.wire.team import Call, Progress
-from outlast.wire.worker import Busy, Claim, Hello, Offer, Reply, Wait, WorkerRequest
+from outlast.wire.worker import Busy, Claim, Hello, Offer, Part, Reply, Wait, WorkerRequest
 
 _RETURN_GRACE = 15.0
 """How long a rank that left its `with` block is expected to open another."""
-
-
-class Saved(NamedTuple):
-    """A filled slot and its size, or a folder of files."""
-
-    path: Path
-    size: int | None = None
 
 
 class Desk:
@@ -40,12 +31,15 @@ class Desk:
         for name in ("save", "taken"):
             (folder / name).mkdir(parents=True)
         self.board = board.Board(folder / "board", create=True)
-        self.restored: Label | None = None
-        self.offers: dict[CheckpointId, Saved] = {}
+        self.restored: tuple[Label, ...] = ()
+        self.restore_folder = folder / "restore"
+        self.offers: dict[CheckpointId, Offer] = {}
+        self.found_at_start: dict[str, frozenset[tuple[str, int, int]]] = {}
+        """Of the program's own checkpoints, those that this attempt did not write."""
         self.last: CheckpointId | None = None
         self.blocked = 0.0
         self.total_steps: int | None = None
-        self.stray: str | None = None
+        self.complaint: str | None = None
         self.checkpointing = self.connected = self.exited = self.waiting = self.urgent = False
         self.active_at = self.busy_until = time.monotonic()
         self.left_at: float | None = None
@@ -53,7 +47,7 @@ class Desk:
         self._call, self._progress = Call(), Progress(CheckpointId(assignment.attempt, 0, 0))
         self._called_at = 0.0
         self._error: str | None = None
-        self._claimed: Path | None = None
+        self._claimed: dict[int, Path] = {}
         self._news = asyncio.Event()
         self._server: asyncio.Server | None = None
         self._serving: asyncio.Task[None] | None = None
@@ -67,8 +61,8 @@ class Desk:
         if self._assignment.every_steps:
             env["OUTLAST_EVERY_STEPS"] = str(self._assignment.every_steps)
         if self.restored:
-            env["OUTLAST_RESTORE_DIR"] = str(self.folder / "restore")
-            env["OUTLAST_RESTORE_STEP"] = str(self.restored.checkpoint.step)
+            env["OUTLAST_RESTORE_DIR"] = str(self.restore_folder)
+            env["OUTLAST_RESTORE_STEP"] = str(self.restored[0].checkpoint.step)
         return env
 
     async def open(self) -> None:
@@ -106,12 +100,15 @@ class Desk:
         self._call, self._progress = call, progress
         for offer in list(self.offers):
             if offer < progress.floor and offer not in (progress.common, progress.sealing):
-                saved = self.offers.pop(offer)
-                if saved.size is None:
-                    in_thread(partial(disk.remove_tree, saved.path))
-                else:
-                    self._slots.give_back(saved.path)
+                self.discard(self.offers.pop(offer))
         self.wake()
+
+    def discard(self, offer: Offer) -> None:
+        for part in offer.parts:
+            if part.size is None:
+                threading.Thread(target=disk.remove_tree, args=(Path(part.path),), daemon=True).start()
+            else:
+                self._slots.give_back(Path(part.path))
 
     def wake(self) -> None:
         self._news.set()
@@ -126,18 +123,22 @@ class Desk:
                 with suppress(FileNotFoundError):
                     found.append((path.stat().st_ctime_ns, int(name), path))
             elif not name.endswith(".tmp") and path.exists():
-                self.stray = name
+                self.complaint = f"{name!r} in $OUTLAST_SAVE_DIR is ignored: a save is a folder named by its step"
         for _, step, path in sorted(found):
             with suppress(FileNotFoundError):
                 taken = path.rename(self.folder / "taken" / str(self._next_id(step)))
-                self._accept(step, Saved(taken), time.monotonic() - self._called_at if self._call.wanted else 0)
+                self.accept_folder(step, Extent(self._assignment.world_size), Part(self.rank, str(taken)))
+
+    def accept_folder(self, step: int, extent: Extent, part: Part) -> None:
+        """The time since the call is all that is known of what such a save cost."""
+        self._accept(Offer(step, extent, (part,), time.monotonic() - self._called_at if self._call.wanted else 0))
 
     def _next_id(self, step: int) -> CheckpointId:
         return self.last.next_save(step) if self.last else CheckpointId(self._assignment.attempt, 0, step)
 
-    def _accept(self, step: int, saved: Saved, blocked: float) -> None:
-        self.last, self.blocked, self.active_at = self._next_id(step), blocked, time.monotonic()
-        self.offers[self.last] = saved
+    def _accept(self, offer: Offer) -> None:
+        self.last, self.blocked, self.active_at = self._next_id(offer.step), offer.blocked, time.monotonic()
+        self.offers[self.last] = offer
         self._changed()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -157,6 +158,8 @@ class Desk:
     def _refusal(self, hello: Hello) -> str | None:
         if hello.protocol != worker.PROTOCOL:
             return "the job's Python imports another version of outlast than the one running it"
+        if self._assignment.own_files:
+            return "the program saves through outlast's library, so it needs no checkpoint.files: remove that key"
         if self.connected:
             return (
                 f"rank {self.rank} already has an open Checkpointer. Use one in each rank, and let outlast "
@@ -168,9 +171,8 @@ class Desk:
         self._serving = asyncio.current_task()
         self.checkpointing, self.connected, self.left_at = True, True, None
         self.total_steps = hello.total_steps
-        reply = Reply()
-        if label := self.restored:
-            reply = Reply(str(self._slots.shelf.path(label.checkpoint, label.content.name)), label)
+        paths = (self._slots.shelf.path(label.checkpoint, label.content.name) for label in self.restored)
+        reply = Reply(tuple(map(str, paths)), self.restored)
         try:
             while True:
                 self.active_at = time.monotonic()
@@ -187,14 +189,14 @@ class Desk:
 
     async def _answer(self, request: WorkerRequest) -> Reply:
         match request:
-            case Claim(step):
-                await self._until(lambda: self._error or self._claim(step))
+            case Claim(step, parts):
+                await self._until(lambda: self._error or self._claim(step, parts))
                 self._raise_pending_error()
-                return Reply(str(self._claimed))
-            case Offer(step, size, blocked):
-                assert self._claimed
-                slot, self._claimed = self._claimed, None
-                self._accept(step, Saved(slot, size), blocked)
+                return Reply(tuple(str(self._claimed[part]) for part in parts))
+            case Offer():
+                for part in request.parts:
+                    self._claimed.pop(part.rank, None)
+                self._accept(request)
                 await self._until(lambda: not self._call.last)
             case Wait():
                 self.urgent = True
@@ -208,12 +210,14 @@ class Desk:
                 self._raise_pending_error()
         return Reply()
 
-    def _claim(self, step: int) -> Path | None:
+    def _claim(self, step: int, parts: tuple[int, ...]) -> bool:
         stall_after = self._assignment.stall_after
         if stall_after is not None and self.last and stall_after <= self.last.step < step:
-            return None
-        self._claimed = self._claimed or self._slots.take(piece_name(self.rank), PIECE_SLOTS)
-        return self._claimed
+            return False
+        for part in parts:
+            if part not in self._claimed and (slot := self._slots.take(piece_name(part), PIECE_SLOTS)):
+                self._claimed[part] = slot
+        return all(part in self._claimed for part in parts)
 
     def _outcome(self) -> Reply | None:
         """How the last save ended, once it has."""

@@ -43,7 +43,7 @@ def take_pulse(desks: Sequence[Desk], frozen: Mapping[int, float], now: float) -
         waiting_rank=next((desk.rank for desk in desks if desk.waiting), None),
         frozen_rank=frozen_rank,
         frozen_for=frozen_for,
-        stray=next((desk.stray for desk in desks if desk.stray), None),
+        complaint=next((desk.complaint for desk in desks if desk.complaint), None),
     )
 
 

@@ -4,7 +4,7 @@ It is a process of its own so that this holds when the agent is killed or frozen
 that none can slip away. Its exit is the proof of their death. It runs under `python -I -S`, to start quickly.
 
 Standard input is a socket to the agent.
-    In:  `lease DEADLINE` (on the monotonic clock), `signal NUMBER`, `stop GRACE`
+    In:  `lease DEADLINE` (on the monotonic clock), `stop GRACE`
     Out: `pid PID`, then `exit CODE HOW`
 """
 
@@ -81,8 +81,6 @@ class Keeper:
         for word, value in map(bytes.split, lines):
             if word == b"lease":
                 self.lease = float(value)
-            elif word == b"signal":
-                self._signal(int(value))
             else:
                 self._stop("ordered", float(value))
 

@@ -81,11 +81,12 @@ class Leader:
         if order.phase == Phase.RUN and not self._verdict:
             busy = not commit.settled or progress.flush is not None or progress.protected != commit.guarded
             self._verdict = self._hangs.judge(pulses, now, store_is_busy=busy)
-        checkpointing = self._origin is not None or any(pulse.checkpointing for pulse in pulses)
+        checkpointing = bool(self._origin or self._assignment.own_files or self._assignment.save_signal)
+        checkpointing |= any(pulse.checkpointing for pulse in pulses)
         self._note_phase_done(standings, now, checkpointing=checkpointing)
         problems = dict(commit.problems)
-        if stray := next((pulse.stray for pulse in pulses if pulse.stray), None):
-            problems["stray"] = f"{stray!r} in $OUTLAST_SAVE_DIR is ignored: a save is a folder named by its step"
+        if complaint := next((pulse.complaint for pulse in pulses if pulse.complaint), None):
+            problems["files"] = complaint
         return TeamReport(
             master_port,
             milestones=tuple(commit.milestones),
@@ -130,11 +131,16 @@ class Leader:
     async def _write_manifest(self, checkpoint: CheckpointId) -> None:
         assert self._assignment.vault
         vault = Vault(self._assignment.vault, self._config.job)
-        manifest = Manifest(vault.job, checkpoint, self._assignment.world_size, time.time(), self._commit.flush_pieces)
-        try:
-            await in_thread(lambda: vault.commit(manifest))
-        except (CheckpointError, OSError) as error:
-            self._commit.committed(time.time(), explain(error))
+        extent, pieces = self._commit.flush_contents
+        manifest = Manifest(vault.job, checkpoint, extent, time.time(), pieces, self._lead.program)
+        if not (failure := self._commit.flush_error):
+            try:
+                await in_thread(lambda: vault.commit(manifest))
+            except (CheckpointError, OSError) as error:
+                failure = explain(error)
+        if failure:
+            await in_thread(lambda: vault.abandon(checkpoint))
+            self._commit.committed(time.time(), failure)
             return
         try:
             await in_thread(lambda: vault.prune(checkpoint, self._lead.retention))

@@ -4,21 +4,23 @@ import asyncio
 import ssl
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from outlast import disk
 from outlast.agent.bulk import PeerNetwork, UnreachableError
-from outlast.agent.desk import Desk, Saved
+from outlast.agent.desk import Desk
 from outlast.agent.tasks import Result, in_thread, spawn
+from outlast.agent.unpacking import restore_node
 from outlast.errors import CheckpointError, explain
-from outlast.format import files
-from outlast.format.identity import CheckpointId, Label, Piece, piece_name
+from outlast.format.identity import SHARED, CheckpointId, Extent, Piece, piece_name
 from outlast.store.shelf import PARITY_SLOTS, PIECE_SLOTS, Shelf, Slots
 from outlast.store.transfers import Transfers, parity_pool
 from outlast.store.vault import Vault
 from outlast.wire import board
 from outlast.wire.control import Assignment, Source
 from outlast.wire.team import Call, Directive, Failure, Flush, Guard, Progress, Pulse, Standing
+from outlast.wire.worker import Part
 
 _NETWORK_RETRY = 0.25
 
@@ -40,6 +42,9 @@ class Member:
         self._closed_round = self._closed_at_step = 0
         self._sealed: CheckpointId | None = None
         self._pieces: tuple[Piece, ...] = ()
+        self._extents: tuple[Extent, ...] = ()
+        # Rank 0's node answers for the shared piece; other nodes only ever hold copies to restore from.
+        self._parts = [SHARED] * (0 in assignment.ranks) + list(assignment.ranks)
         self._guarded: CheckpointId | None = None
         self._failure: Failure | None = None
         self._flushed: Flush | None = None
@@ -51,24 +56,15 @@ class Member:
     async def prepare(self) -> dict[int, Source]:
         """Get each rank's piece onto this node, and set up its folder."""
         await in_thread(lambda: disk.remove_tree(self._folder.parent))
-        plan, sources = self._assignment.restore, {}
         for rank in self._assignment.ranks:
             self.desks.append(Desk(rank, self._folder / str(rank), self._assignment, self._slots, self._changed))
             await self.desks[-1].open()
-        if plan is None:
-            return {}
+        return await self._transfer(lambda each: restore_node(each, self._shelf, self._assignment, self.desks))
 
-        def restore(transfers: Transfers) -> None:
-            for desk, piece in zip(self.desks, plan.pieces, strict=True):
-                sources[desk.rank] = transfers.restore(plan, piece)
-                desk.restored = Label(self._shelf.job, plan.checkpoint, plan.world_size, piece)
-                (desk.folder / "restore").mkdir()
-                if piece.kind == "files":
-                    with self._shelf.open(plan.checkpoint, piece.name) as source:
-                        files.unpack(source, desk.folder / "restore")
-
-        await self._transfer(restore)
-        return sources
+    @property
+    def _savers(self) -> list[Desk]:
+        """A program's own files are taken from rank 0's node alone."""
+        return [desk for desk in self.desks if not (self._assignment.own_files and desk.rank)]
 
     def follow(self, directive: Directive) -> None:
         before, progress = self._progress, directive.progress
@@ -98,7 +94,7 @@ class Member:
         return self._closed_round != self.call.round
 
     def standing(self, pulse: Pulse, now: float, *, done: bool) -> Standing:
-        desks, progress = self.desks, self._progress
+        desks, progress = self._savers, self._progress
         offers = set(desks[0].offers).intersection(*(desk.offers for desk in desks)) if desks else None
         return Standing(
             floor=max((desk.floor for desk in desks), default=progress.floor),
@@ -108,6 +104,7 @@ class Member:
             blocked=max((desk.blocked for desk in desks), default=0),
             sealed=self._sealed,
             pieces=self._pieces if progress.sealing else (),
+            extents=self._extents,
             guarded=self._guarded,
             failure=self._failure,
             flushed=self._flushed,
@@ -146,40 +143,38 @@ class Member:
                 desk.board.cells[board.TARGET] = self.call.target
 
     async def _seal(self, checkpoint: CheckpointId) -> None:
+        if (plan := self._assignment.restore) and checkpoint == self._origin:
+            self._sealed, self._extents = checkpoint, (plan.extent,)
+            self._pieces = tuple(piece for piece in plan.pieces if piece.rank in self._parts)
+            return
         # The thread owns the saves from here on, so that no slot is handed out while it still reads it.
-        saves = [desk.offers.pop(checkpoint) for desk in self.desks if checkpoint != self._origin]
+        offers = [desk.offers.pop(checkpoint) for desk in self._savers]
 
         def seal(transfers: Transfers) -> tuple[Piece, ...]:
             try:
-                return tuple(
-                    self._seal_one(transfers, saved, checkpoint, desk.rank)
-                    for desk, saved in zip(self.desks, saves, strict=True)
-                )
+                parts = ((part, offer.extent) for offer in offers for part in offer.parts)
+                return tuple(self._seal_part(transfers, checkpoint, *each) for each in parts)
             finally:
-                for saved in saves:
-                    if saved.size is None:
-                        disk.remove_tree(saved.path)
-                    else:
-                        self._slots.give_back(saved.path)
+                for desk, offer in zip(self._savers, offers, strict=True):
+                    desk.discard(offer)
 
-        plan = self._assignment.restore
         try:
-            self._pieces = plan.pieces if plan and checkpoint == self._origin else await self._transfer(seal)
-            self._sealed = checkpoint
+            self._pieces = await self._transfer(seal)
+            self._sealed, self._extents = checkpoint, tuple({offer.extent for offer in offers})
         except (CheckpointError, OSError) as error:
             self._failure = Failure(checkpoint, f"on {self._node}, {explain(error)}")
 
-    def _seal_one(self, transfers: Transfers, saved: Saved, checkpoint: CheckpointId, rank: int) -> Piece:
-        world_size, pool = self._assignment.world_size, piece_name(rank)
-        if saved.size is not None:
-            return transfers.seal_state(saved.path, saved.size, checkpoint, rank, world_size)
+    def _seal_part(self, transfers: Transfers, checkpoint: CheckpointId, part: Part, extent: Extent) -> Piece:
+        if part.size is not None:
+            return transfers.seal_state(Path(part.path), part.size, checkpoint, part.rank, extent)
+        pool = piece_name(part.rank)
         slot = self._slots.take(pool, PIECE_SLOTS) or self._slots.take_new(pool)
-        return transfers.seal_files(slot, saved.path, checkpoint, rank, world_size)
+        return transfers.seal_files(slot, Path(part.path), checkpoint, part.rank, extent)
 
     async def _keep_parity(self, checkpoint: CheckpointId, guard: Guard) -> None:
         while self._guarded != checkpoint:
             try:
-                await self._transfer(lambda each: each.keep_parity(checkpoint, self._assignment.world_size, guard))
+                await self._transfer(lambda each: each.keep_parity(checkpoint, guard))
                 self._guarded = checkpoint
             except UnreachableError:
                 # Whether the peer is lost is for the heartbeat to say.
@@ -191,14 +186,15 @@ class Member:
     async def _flush(self, flush: Flush) -> None:
         assert self._assignment.vault
         vault = Vault(self._assignment.vault, self._shelf.job)
+        parts = [part for part in self._parts if part in flush.extent.parts]
         try:
-            await self._transfer(lambda each: each.flush(flush.checkpoint, self._assignment.ranks, vault))
+            await self._transfer(lambda each: each.flush(flush.checkpoint, parts, vault))
             self._flushed, self._flush_error = flush, None
         except (CheckpointError, OSError) as error:
             self._flushed, self._flush_error = flush, f"on {self._node}, {explain(error)}"
 
     async def _tidy(self) -> None:
-        limits = {piece_name(rank): PIECE_SLOTS for rank in self._assignment.ranks}
+        limits = {piece_name(rank): PIECE_SLOTS for rank in self._parts}
         limits |= {parity_pool(index): PARITY_SLOTS for index in range(self._parity_chunks)}
         with suppress(CheckpointError, OSError):
             await in_thread(lambda: self._slots.tidy(limits))

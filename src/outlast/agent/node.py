@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from outlast import disk
 from outlast.agent.attempt import Attempt
 from outlast.agent.bulk import BulkServer
+from outlast.agent.standbys import Bench
 from outlast.agent.tasks import in_thread, spawn
 from outlast.agent.worker import Worker
 from outlast.errors import OutlastError, explain
@@ -24,6 +25,7 @@ from outlast.wire.link import Link, read_message, wait_for
 from outlast.wire.requests import Control, Fetch, Inspect, Lead, Peek, Request
 
 _IDLE_TICK = 1.0
+_SCRATCH_PATIENCE = 3.0
 _HANDSHAKE_PATIENCE = 10.0
 
 
@@ -36,6 +38,7 @@ class Node:
         self._bulk = BulkServer(config.host, self._shelf)
         self._wake = asyncio.Event()
         self._control = Link(Order, _IDLE_TICK, self._wake.set)
+        self._bench = Bench(node_log(Path(config.logs), config.node), self._wake.set)
         self._epoch = 0
         self._report = Report(secrets.token_hex(8), os.getpid(), config.scratch)
         self._attempt: Attempt | None = None
@@ -58,6 +61,9 @@ class Node:
         )
         serving = spawn(self._bulk.serve(), self._wake.set)
         announce, scratch = Path(self._config.announce), os.open(self._shelf.sealed, os.O_RDONLY)
+        # A job resumed from durable storage has the same id, and so the same scratch, as the run it continues.
+        if not disk.lock(scratch, _SCRATCH_PATIENCE):
+            return f"another agent is using {self._shelf.root}"
         disk.write(announce, b"%d" % server.sockets[0].getsockname()[1], sync=False)
         while not serving.done():
             # Checked before every report, so that a worker's trouble with a dead disk is never its own fault.
@@ -77,8 +83,17 @@ class Node:
         attempt = self._advance_attempt(order)
         if not self._attempt and ready:
             self._tend_scratch(order)
+        if ready and (self._attempt.under_way if self._attempt else not order.survey):
+            self._bench.fill(order.standby)
         stock = self._stock if order.survey else None
-        self._report = replace(self._report, ready=ready, startup_error=startup_error, stock=stock, attempt=attempt)
+        self._report = replace(
+            self._report,
+            ready=ready,
+            startup_error=startup_error,
+            standby_error=self._bench.error,
+            stock=stock,
+            attempt=attempt,
+        )
 
     def _start_up(self, command: Command | None) -> tuple[bool, str | None]:
         if self._report.ready or not command:
@@ -94,7 +109,9 @@ class Node:
         if self._attempt and self._attempt.serial != order.serial and self._attempt.closed:
             self._attempt = None
         if not self._attempt and order.assignment and order.serial > self._last_serial:
-            self._attempt = Attempt(self._config, order.assignment, self._shelf, self._client, self._wake.set)
+            self._attempt = Attempt(
+                self._config, order.assignment, self._shelf, self._client, self._bench, self._wake.set
+            )
         if self._attempt:
             self._last_serial = self._attempt.serial
             return self._attempt.advance(order, self._control.confirmed_at)

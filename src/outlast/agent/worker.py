@@ -31,6 +31,7 @@ class Worker:
         changed: Callable[[], None],
         *,
         spares_daemons: bool = False,
+        inherit: tuple[int, ...] = (),
     ) -> None:
         """With `spares_daemons`, what a successful command leaves running lives as long as the agent."""
         self.rank, self._changed = rank, changed
@@ -59,11 +60,12 @@ class Worker:
                     stdin=theirs.fileno(),
                     stdout=out,
                     stderr=err,
+                    pass_fds=inherit,
                     cwd=command.workdir,
                     env={"PYTHONUNBUFFERED": "1"} | env | {"PWD": command.workdir} | command.env,
                 )
-            except OSError as error:
-                err.write(f"cannot start the command: {explain(error)}\n".encode())
+            except (OSError, ValueError) as error:
+                err.write(f"cannot start the command: {explain(error)}\n".encode(errors="replace"))
                 self._channel.close()
                 self._ended(127, "not_started")
                 self.gone = True
@@ -81,10 +83,22 @@ class Worker:
             if not self.gone:
                 self._keeper.send_signal(signal.SIGCONT)
 
+    @property
+    def pids(self) -> list[int]:
+        """Parents before their children."""
+        return [self._pid, *processes.descendants(self._pid)] if self._pid and not self.exit else []
+
+    def signal_if_handled(self, number: int) -> bool:
+        """To the outermost process that is ready for it. Any other would die of it, as would one still starting."""
+        for pid in self.pids:
+            if processes.handles(pid, number):
+                processes.Process.of(pid).kill(number)
+                return True
+        return False
+
     def frozen_for(self, now: float) -> float:
         """How long some process of this worker has been stopped by a signal."""
-        tree = [self._pid, *processes.descendants(self._pid)] if self._pid and not self.exit else []
-        if not any(map(processes.is_frozen, tree)):
+        if not any(map(processes.is_frozen, self.pids)):
             self._frozen_since = None
             return 0
         self._frozen_since = self._frozen_since or now

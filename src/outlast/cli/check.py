@@ -22,7 +22,7 @@ from outlast.store.placement import data_chunks, group_positions, losses_survive
 from outlast.store.shelf import PARITY_SLOTS, PIECE_SLOTS
 from outlast.units import format_size, plural
 
-_SIGNS_OF_SAVING = (b"Checkpointer", b"OUTLAST_SAVE_DIR")
+_SIGNS_OF_SAVING = (b"Checkpointer", b"OutlastCallback", b"OUTLAST_SAVE_DIR")
 
 
 @job_command("check")
@@ -32,7 +32,7 @@ def check(arguments: JobArguments, as_json: bool) -> int:
     spec, directory = arguments.spec, arguments.directory
     state = jobs.read(directory)[0] if directory.exists() and not arguments.fresh else None
     if arguments.start_from is not None:
-        start = StartingPoint.parse(arguments.start_from, directory, fresh=arguments.fresh)
+        start = StartingPoint.parse(arguments.start_from, directory, spec, fresh=arguments.fresh)
         if state:
             start.find_in(directory, state)
     if obstacles := lifecycle.obstacles(spec) + (lifecycle.conflicts(directory, state, spec) if state else []):
@@ -110,7 +110,7 @@ def _assess(arguments: JobArguments, state: State | None) -> dict[str, Any]:
         "world_size": spec.world_size,
         "every": str(spec.checkpoint.every),
         "redundancy": {"scheme": spec.redundancy, "groups": groups, "summary": _redundancy(spec, groups, overhead)},
-        "durable": directory.vault(vault) if vault else None,
+        "durable": directory.vault(vault, spec).partition("?")[0] if vault else None,
         "scratch": {
             "path": str(root),
             "factor": factor,
@@ -129,6 +129,9 @@ def _start(arguments: JobArguments, state: State | None) -> str:
     if state and state.outcome in ("finished", "cancelled"):
         return f"not at all: the job is {state.outcome}"
     newest = state.newest("local") if state else None
+    if not state and not arguments.fresh:
+        left = lifecycle.left_in_durable_storage(arguments.directory, arguments.spec)
+        newest = left[1].checkpoint if left else None
     return f"from the checkpoint at step {newest.step}" if newest else "from zero"
 
 
@@ -150,7 +153,7 @@ def _redundancy(spec: Spec, groups: list[list[int]], overhead: float) -> str:
 
 
 def _seems_to_save(spec: Spec) -> bool:
-    if any(sign.decode() in spec.command_line for sign in _SIGNS_OF_SAVING):
+    if spec.checkpoint.files or any(sign.decode() in spec.command_line for sign in _SIGNS_OF_SAVING):
         return True
     for word in spec.command.split() if isinstance(spec.command, str) else spec.command:
         path = Path(spec.workdir, word.strip("'\""))

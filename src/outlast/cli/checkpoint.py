@@ -1,6 +1,7 @@
 """checkpoint now, list and verify."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 import click
@@ -11,6 +12,7 @@ from outlast.control import job as jobs
 from outlast.control.inventory import Inventory
 from outlast.control.state import State
 from outlast.errors import Exit, OutlastError, UsageError
+from outlast.format.identity import Extent
 from outlast.journal import directory as directories
 from outlast.journal import inbox, lease
 from outlast.journal.directory import JobDirectory
@@ -23,7 +25,7 @@ _job_argument = click.argument("name", required=False, metavar="[JOB]")
 
 @click.group("checkpoint")
 def checkpoint() -> None:
-    """Ask for a checkpoint, list them, or check their hashes."""
+    """Ask for a checkpoint, list them, check their hashes, or export one."""
 
 
 @checkpoint.command("now")
@@ -90,6 +92,27 @@ def verify(name: str | None, as_json: bool) -> int:
     return Exit.FINISHED if sound else Exit.FAILED
 
 
+@checkpoint.command("export")
+@click.argument("name", required=False, metavar="[JOB | LOCATION]")
+@click.option("--step", metavar="STEP", help="[default: the newest]")
+@click.option("-o", "--output", type=Path, metavar="DIR", help="A new or empty folder. [default: step-STEP]")
+@click.option("--format", "kind", type=click.Choice(["npz", "safetensors"]), help="[default: by what the state holds]")
+@json_option
+def export(name: str | None, step: str | None, output: Path | None, kind: Any, as_json: bool) -> None:
+    """Write a checkpoint as plain files: .npz or .safetensors, or the program's own."""
+    from outlast.control.sources import Source
+    from outlast.reading.export import export
+
+    source = Source.find(name)
+    entry = source.choose(step)
+    written = export(source, entry, (output or Path(f"step-{entry.checkpoint.step}")).resolve(), kind)
+    if as_json:
+        print_json({"id": str(entry.checkpoint), "step": entry.checkpoint.step, "files": list(map(str, written))})
+        return
+    for path in written:
+        click.echo(plain(path))
+
+
 def _controller_epoch(directory: JobDirectory) -> int | None:
     found = lease.holder(directory.lease)
     return found[0].epoch if found and found[1] is not False else None
@@ -98,7 +121,9 @@ def _controller_epoch(directory: JobDirectory) -> int | None:
 def _describe(found: Inventory, state: State) -> list[dict[str, Any]]:
     """What is left of an older checkpoint whose slots are being reused is not worth showing."""
     notable = {each.checkpoint for each in found.damage} | {state.newest("protected")}
-    entries = {each.checkpoint: Entry(each.checkpoint, state.spec.world_size) for each in found.damage} | found.entries
+    entries = {
+        each.checkpoint: Entry(each.checkpoint, Extent(state.spec.world_size)) for each in found.damage
+    } | found.entries
     passed_over = {each.checkpoint for each in state.passed_over}
     return [
         {

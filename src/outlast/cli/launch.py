@@ -106,7 +106,7 @@ def _take(arguments: JobArguments, console: Console) -> Iterator[HeldJob]:
     _require_no_obstacles(spec)
     directory.require_own()
     start = (
-        StartingPoint.parse(arguments.start_from, directory, fresh=arguments.fresh)
+        StartingPoint.parse(arguments.start_from, directory, spec, fresh=arguments.fresh)
         if arguments.start_from is not None
         else None
     )

@@ -9,8 +9,10 @@ from typing import Any
 
 import click
 
+from outlast.cli.output import say
 from outlast.errors import UsageError
 from outlast.journal.directory import HOME, JobDirectory
+from outlast.spec import veloc
 from outlast.spec.load import Override, load
 from outlast.spec.model import Spec
 
@@ -65,6 +67,7 @@ def job_command(name: str) -> Callable[[Callable[..., int]], click.Command]:
             click.option("--dir", "folder", metavar="DIR", help="The job directory. [default: .outlast/NAME]"),
             *(click.option(f"--{flag}", metavar=shape, help=text) for flag, (shape, _, text) in _SHORTCUTS.items()),
             click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="Any key of the job file."),
+            click.option("--veloc-config", type=Path, metavar="FILE", help="Take settings from a VeloC configuration."),
             click.option("--fresh", is_flag=True, help="Move the earlier run aside and start from zero."),
             click.option("--from", "start_from", metavar="[JOB:]STEP", help="Roll back to a checkpoint, or fork one."),
         ]
@@ -81,7 +84,9 @@ def _gather(given: dict[str, Any]) -> JobArguments:
         raise UsageError(f"expected one job file. A command goes after --: outlast run -- {shlex.join(files)}")
     if not files and not command:
         files = [name for name in DEFAULT_FILES if Path(name).exists()]
-    overrides = []
+    overrides, remarks = veloc.translate(path) if (path := given.pop("veloc_config")) else ([], [])
+    for remark in remarks:
+        say(f"Warning: {remark}")
     for setting in given.pop("settings"):
         key, equals, text = setting.partition("=")
         if not equals:

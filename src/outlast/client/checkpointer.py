@@ -4,14 +4,17 @@ import operator
 import os
 import time
 import warnings
-from collections.abc import Iterator
+import weakref
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, Self, SupportsIndex, TypeVar
 
+from outlast.client.slots import Snapshot
 from outlast.client.supervised import Supervised
 from outlast.errors import CheckpointError
+from outlast.format.identity import SHARED, Extent
 from outlast.units import parse_duration
 from outlast.wire.worker import FOLDER_VARIABLE
 
@@ -26,9 +29,9 @@ class _Session(Protocol):
 
     @property
     def saved_step(self) -> int | None: ...
-    def restore(self, state: Any, *, strict: bool) -> Any: ...
+    def restore(self, state: Any, *, strict: bool) -> tuple[int, Any]: ...
     def called_for(self, step: int) -> bool: ...
-    def save(self, step: int, state: Any) -> None: ...
+    def save(self, step: int, extent: Extent, snapshots: dict[int, Snapshot], started: float) -> None: ...
     def wait(self) -> str | None: ...
     def busy(self, seconds: float) -> None: ...
     def close(self) -> None: ...
@@ -44,18 +47,29 @@ class Checkpointer:
                 if ckpt.due(step):
                     ckpt.save(step, state)
 
-    `total_steps`, if given, lets `run` and `status` show the time left.
+    `replicated` names keys of the state that are the same on every rank. They are stored once, and a state
+    with no other keys restores at any world size. `total_steps` lets `run` and `status` show the time left.
+
+    Under plain Python, checkpoints go to `directory` (or a URL), `every` so often ("30m", "1000 steps"), and the
+    newest `keep` stay. Under outlast, the job's settings take the place of these three.
     """
 
-    def __init__(self, *, total_steps: int | None = None) -> None:
-        total = None if total_steps is None else operator.index(total_steps)
-        if not (folder := os.environ.get(FOLDER_VARIABLE)):
-            raise CheckpointError("this process was not started by outlast: run it with `outlast run -- COMMAND`")
-        self._session: _Session = Supervised(Path(folder), total)
+    def __init__(
+        self,
+        directory: str | os.PathLike[str] | None = None,
+        *,
+        replicated: Iterable[Hashable] = (),
+        total_steps: int | None = None,
+        every: str = "10m",
+        keep: int = 3,
+    ) -> None:
+        self._replicated = [replicated] if isinstance(replicated, str) else list(replicated)
+        self._immutables: list[weakref.ref[Any]] = []
+        self._session = _open_session(os.fspath(directory) if directory else None, total_steps, every, keep)
         self._pid, self._open = os.getpid(), True
         self._ready = self._session.saved_step is None
         self._step, self._was_due = 0, False
-        self._has_saved = False
+        self._saved_step: int | None = None
         self._busy_until: list[float] = []
 
     @property
@@ -73,11 +87,11 @@ class Checkpointer:
         `strict=False` lets `state` have keys that the checkpoint lacks.
         """
         self._require_open()
-        if self._has_saved:
+        if self._saved_step:
             raise CheckpointError("restore() comes before the first save(): its checkpoint may be gone by now")
-        if (step := self._session.saved_step) is None:
+        if self._session.saved_step is None:
             return 0, state
-        state = self._session.restore(state, strict=strict)
+        step, state = self._session.restore(state, strict=strict)
         self._ready, self._step, self._was_due = True, step, False
         return step, state
 
@@ -96,8 +110,11 @@ class Checkpointer:
 
     def save(self, step: SupportsIndex, state: object) -> None:
         """Copy `state` and return; protecting it goes on in the background. Every rank must save the step."""
-        self._session.save(self._checked(step), state)
-        self._has_saved = True
+        started, step = time.perf_counter(), self._checked(step)
+        extent, snapshots = self._walk(state)
+        self._notice_stale([each for snapshot in snapshots.values() for each in snapshot.immutables], step)
+        self._session.save(step, extent, snapshots, started)
+        self._saved_step = step
 
     def wait(self) -> None:
         """Return when the last save is protected, or raise CheckpointError with the reason it will not be."""
@@ -135,6 +152,27 @@ class Checkpointer:
             self._open = self._ready = False
             self._session.close()
 
+    def _walk(self, state: Any) -> tuple[Extent, dict[int, Snapshot]]:
+        if not self._replicated:
+            return Extent(self.world_size), {self.rank: Snapshot(state)}
+        if absent := [key for key in self._replicated if not isinstance(state, Mapping) or key not in state]:
+            raise CheckpointError(f"replicated names {absent[0]!r}, which is not a key of the state")
+        own = {key: item for key, item in state.items() if key not in self._replicated}
+        shared = {key: item for key, item in state.items() if key not in own}
+        snapshots = {SHARED: Snapshot(shared, replicated=True)} if self.rank == 0 else {}
+        snapshots |= {self.rank: Snapshot(own)} if own else {}
+        return Extent(self.world_size if own else 0, shared=True), snapshots
+
+    def _notice_stale(self, immutables: list[Any], step: int) -> None:
+        """A dict built before the loop keeps its first JAX arrays, however the loop rebinds their names."""
+        earlier, self._immutables = self._immutables, list(map(weakref.ref, immutables))
+        same = len(earlier) == len(immutables) and all(a() is b for a, b in zip(earlier, immutables, strict=True))
+        if immutables and same and step != self._saved_step:
+            message = (
+                f"outlast: step {step} saves the very same JAX arrays as the save before. Is the state up to date?"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+
     def _announce_busy(self) -> None:
         self._session.busy(max(self._busy_until, default=0) - time.monotonic())
 
@@ -154,3 +192,21 @@ class Checkpointer:
             raise CheckpointError("this Checkpointer is closed: its `with` block has ended")
         if os.getpid() != self._pid:
             raise CheckpointError("a Checkpointer can only be used by the process that made it")
+
+
+def _open_session(location: str | None, total_steps: int | None, every: str, keep: int) -> _Session:
+    if folder := os.environ.get(FOLDER_VARIABLE):
+        session = Supervised(Path(folder), None if total_steps is None else operator.index(total_steps))
+        if location and session.saved_step is None and not session.rank and any(Path(location).glob("*/manifest.json")):
+            message = f"outlast: starting from zero. To go on from {location}, add --fresh --from {location}:STEP"
+            warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return session
+    from outlast.client.alone import Alone, Nowhere
+    from outlast.spec import keys
+    from outlast.spec.document import Value
+
+    if not location:
+        return Nowhere()
+    if (interval := keys.every(Value(every, 0))).kind == "auto" or operator.index(keep) < 1:
+        raise ValueError("every takes a duration, a number of steps or never, and keep is at least 1")
+    return Alone(location, interval, keep)

@@ -1,80 +1,101 @@
-"""From a piece back into the user's state.
+"""From pieces back into the user's state.
 
-The whole index is matched against the state before anything is written, so a mismatch changes nothing.
+Every hash is checked and the whole index matched against the state before anything is written.
 """
 
-import random
+import math
 import struct
-from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections import Counter, OrderedDict, deque, namedtuple
+from collections.abc import Mapping, MutableMapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from outlast.client import frameworks, generators
 from outlast.client.encode import aligned, is_stateful
-from outlast.errors import CheckpointError, StateMismatchError
-from outlast.format.contents import read_index
-from outlast.format.sealed import ContentReader, SealedFile
+from outlast.client.frameworks import Build, require_same, require_tag, tag_of, then
+from outlast.errors import CheckpointError, DamagedError, StateMismatchError
+from outlast.format.contents import decode_index
+from outlast.format.sealed import SealedFile
 
-Build = Callable[[], Any]
-"""Gives a restored value, once every buffer has been read and checked."""
-
-_MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": lambda pairs: Counter(dict(pairs))}
+_MAPPINGS: dict[str, Any] = {
+    "dict": dict,
+    "ordered": OrderedDict,
+    "counter": lambda pairs: Counter(dict(pairs)),
+    "pytree": dict,
+}
 _COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
-_GENERATORS = {"generator": np.random.Generator, "random_state": np.random.RandomState, "random": random.Random}
+_FROM_TEXT: dict[str, Any] = {
+    "int": lambda text: int(text, 16),
+    "float": lambda text: struct.unpack(">d", bytes.fromhex(text))[0],
+    "complex": lambda text: complex(*struct.unpack(">dd", bytes.fromhex(text))),
+    "text": lambda text: bytes.fromhex(text).decode(errors="surrogatepass"),
+    "hex": bytes.fromhex,
+}
 
 
-def restore(source: SealedFile, state: Any, *, strict: bool) -> Any:
-    reader = ContentReader(source)
-    index = read_index(reader)
-    start = aligned(reader.position)
-    # The index is acted on before its block has been checked, so a failure first rules out damage.
-    try:
-        decoder = _Decoder(strict)
-        build = decoder.into(state, index, "state")
-    except Exception:
-        source.verify()
-        raise
-    for offset, target in sorted(decoder.reads, key=lambda read: read[0]):
-        if target.nbytes:
-            reader.skip_to(start + offset)
-            reader.read_into(target.reshape(-1).view(np.uint8).data)
-    reader.finish()
-    return build()
+def restore(sources: Sequence[SealedFile], state: Any, *, strict: bool = True) -> Any:
+    """From a rank's piece, the shared one, or both, each of which then holds some of the state's keys."""
+    decoders = [Decoder(source, strict=strict, whole=state) for source in sources]
+    if len(decoders) == 1:
+        return decoders[0].into(state, decoders[0].index, "state")()
+    if state is None:
+        return {key: item for each in decoders for key, item in each.fresh(each.index)().items()}
+    if not isinstance(state, MutableMapping):
+        raise StateMismatchError(f"state is of type {type(state).__name__}, but was saved as dict")
+    saved = {key: (each, node) for each in decoders for key, node in each.pairs(each.index).items()}
+    decoders[0].require_keys(state, saved, "state")
+    builds = {key: each.into(state[key], node, f"state[{key!r}]") for key, (each, node) in saved.items()}
+    state.update({key: build() for key, build in builds.items()})
+    return state
 
 
-class _Decoder:
-    def __init__(self, strict: bool) -> None:
-        self._strict = strict
-        self.reads: list[tuple[int, NDArray[Any]]] = []
+class Decoder:
+    def __init__(self, source: SealedFile, *, strict: bool = True, whole: Any = None) -> None:
+        content = source.mapped()
+        self.index, length = decode_index(content)
+        self._buffers, self._strict = content[aligned(length) :], strict
+        self._frameworks = frameworks.in_use()
+        self.whole = whole
+        """All of the user's state, for what one part needs to know of another."""
+        self.memo: dict[Any, Any] = {}
+
+    def view(self, offset: int, dtype: Any, shape: Sequence[int]) -> NDArray[Any]:
+        """Into the piece itself, which will be reused: to be copied from, and never kept."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        if size and not 0 <= offset <= len(self._buffers) - size:
+            raise DamagedError("a piece is damaged: its index points outside it")
+        return np.ndarray(shape, dtype, self._buffers[offset : offset + size]) if size else np.empty(shape, dtype)
 
     def into(self, template: Any, node: Any, path: str) -> Build:
         """Restore `node` into what the user's state holds at that place."""
-        tag = node[0] if isinstance(node, list) else None
+        for framework in self._frameworks:
+            if build := framework.into(self, template, node, path):
+                return build
         if isinstance(template, np.ndarray):
             return self._into_array(template, node, path)
         if is_stateful(template):
-            _require(tag == "object", template, node, path)
-            return _then(self.fresh(node[1]), template.load_state_dict, template)
-        for name, kind in _GENERATORS.items():
-            if isinstance(template, kind):
-                _require(tag == name, template, node, path)
-                return _then(self.fresh(node[1]), lambda saved: _set_generator(template, saved, path), template)
+            require_tag(template, node, path, "object")
+            return self.loading(template, self.fresh(node[1]), path)
+        if tag := generators.tag_of(template):
+            require_tag(template, node, path, tag)
+            return then(self.fresh(node[1]), lambda saved: generators.set_state(template, saved, path), template)
         if isinstance(template, Mapping) and template and not isinstance(template, Counter):
-            _require(tag in _MAPPINGS, template, node, path)
-            return self._into_mapping(template, node[1], path)
-        if isinstance(template, list | tuple) and (_holds_objects(template) or hasattr(template, "_fields")):
-            _require(tag in ("list", "tuple"), template, node, path)
+            require_tag(template, node, path, *_MAPPINGS)
+            return self._into_mapping(template, node, path)
+        if isinstance(template, list | tuple) and (self._holds_objects(template) or hasattr(template, "_fields")):
+            require_tag(template, node, path, "list", "tuple", "named")
             return self._into_sequence(template, node[1], path)
-        _require(tag != "object", template, node, path)
-        build = self.fresh(node)
+        if template is not None and tag_of(node) == "object":
+            require_tag(template, node, path)
         # A list or dict that grows as the job runs is refilled, so that other names for it stay true.
-        if isinstance(template, list) and tag == "list":
-            return _then(build, lambda saved: template.__setitem__(slice(None), saved), template)
-        if isinstance(template, dict) and tag in _MAPPINGS:
-            return _then(build, lambda saved: _refill(template, saved), template)
-        return build
+        if isinstance(template, list) and tag_of(node) == "list":
+            return then(self.fresh(node), lambda saved: template.__setitem__(slice(None), saved), template)
+        if isinstance(template, dict) and tag_of(node) in _MAPPINGS:
+            return then(self.fresh(node), lambda saved: _refill(template, saved), template)
+        return self.fresh(node)
 
     def fresh(self, node: Any) -> Build:
         """Restore `node` as new objects."""
@@ -82,77 +103,90 @@ class _Decoder:
             return lambda: node
         tag, first = node[0], node[1]
         if tag == "array":
-            array = self._read(first, np.empty(node[3], self._dtype(node)))
-            return lambda: array
+            return self.view(first, self.dtype(node[2]), node[3]).copy
         if tag == "scalar":
-            return lambda: np.ndarray((), self._dtype(node), bytearray.fromhex(first))[()]
-        if tag == "text":
-            return lambda: bytes.fromhex(first).decode(errors="surrogatepass")
-        if tag == "hex":
-            return lambda: bytes.fromhex(first)
+            return lambda: np.ndarray((), self.dtype(node[2]), bytearray.fromhex(first))[()]
         if tag in ("bytes", "bytearray"):
-            data = self._read(first, np.empty(node[2], np.uint8))
+            data = self.view(first, np.uint8, [node[2]])
             return lambda: data.tobytes() if tag == "bytes" else bytearray(data.data)
+        if tag in _FROM_TEXT:
+            return lambda: _FROM_TEXT[tag](first)
         if tag in _MAPPINGS:
             pairs = [(self.fresh(key), self.fresh(item)) for key, item in first]
-            return lambda: _MAPPINGS[tag]((key(), item()) for key, item in pairs)
-        if tag in _COLLECTIONS:
+            return self.with_metadata(lambda: _MAPPINGS[tag]((key(), item()) for key, item in pairs), node)
+        if tag in _COLLECTIONS or tag == "named":
             items = [self.fresh(item) for item in first]
+            if tag == "named":
+                return lambda: namedtuple("Saved", node[2], rename=True)(*(item() for item in items))
             return lambda: _COLLECTIONS[tag]((item() for item in items), *node[2:])
-        if tag in _GENERATORS:
+        if tag in generators.KINDS:
             state = self.fresh(first)
-            return lambda: _new_generator(tag, state())
+            return lambda: generators.create(tag, state())
         if tag == "object":
             return self.fresh(first)
-        if tag == "int":
-            return lambda: int(first, 16)
-        if tag == "float":
-            return lambda: struct.unpack(">d", bytes.fromhex(first))[0]
-        if tag == "complex":
-            return lambda: complex(*struct.unpack(">dd", bytes.fromhex(first)))
+        if tag in frameworks.TAGS:
+            return frameworks.load(frameworks.TAGS[tag]).fresh(self, node)
         raise CheckpointError(f"the checkpoint holds a {tag!r}, which this version of outlast cannot read")
 
-    def _dtype(self, node: Any) -> "np.dtype[Any]":
-        dtype = np.lib.format.descr_to_dtype(self.fresh(node[2])())
+    def dtype(self, description: Any) -> "np.dtype[Any]":
+        if tag_of(description) == "ml_dtype":
+            kind: type[np.generic] = getattr(import_module("ml_dtypes"), description[1])
+            return np.dtype(kind)
+        dtype = np.lib.format.descr_to_dtype(self.fresh(description)())
         if dtype.hasobject:
             raise CheckpointError("the checkpoint claims to hold an array of Python objects")
         return dtype
 
-    def _read(self, offset: int, target: NDArray[Any]) -> NDArray[Any]:
-        self.reads.append((offset, target))
-        return target
+    def pairs(self, node: Any) -> dict[Any, Any]:
+        return {self.fresh(key)(): item for key, item in node[1]}
 
-    def _into_array(self, template: NDArray[Any], node: Any, path: str) -> Build:
-        _require(isinstance(node, list) and node[0] in ("array", "scalar"), template, node, path)
-        dtype, shape = self._dtype(node), tuple(node[3])
-        if template.shape != shape:
-            raise StateMismatchError(f"{path} has shape {template.shape}, but was saved with shape {shape}")
-        if template.dtype != dtype:
-            raise StateMismatchError(f"{path} has dtype {template.dtype}, but was saved with dtype {dtype}")
-        if not template.flags.writeable:
-            return self.fresh(node)
-        if template.flags.c_contiguous and node[0] == "array":
-            self._read(node[1], np.asarray(template))
-            return lambda: template
-        return _then(self.fresh(node), lambda saved: np.copyto(template, saved), template)
-
-    def _into_mapping(self, template: Mapping[Any, Any], pairs: list[Any], path: str) -> Build:
-        saved = {self.fresh(key)(): item for key, item in pairs}
-        if lost := [key for key in saved if key not in template]:
+    def require_keys(self, present: Mapping[Any, Any], saved: Mapping[Any, Any], path: str) -> None:
+        if lost := [key for key in saved if key not in present]:
             raise StateMismatchError(f"{path}[{lost[0]!r}] is in the checkpoint, but not in the state")
-        if self._strict and (added := [key for key in template if key not in saved]):
+        if self._strict and (added := [key for key in present if key not in saved]):
             raise StateMismatchError(
                 f"{path}[{added[0]!r}] is not in the checkpoint. Pass strict=False to keep its present value."
             )
+
+    def with_metadata(self, build: Build, node: Any) -> Build:
+        if len(node) < 3:
+            return build
+
+        def attach() -> Any:
+            mapping = build()
+            mapping._metadata = self.fresh(node[2])()
+            return mapping
+
+        return attach
+
+    def loading(self, template: Any, state: Build, path: str) -> Build:
+        def load(saved: Any) -> None:
+            try:
+                template.load_state_dict(saved)
+            except (KeyError, RuntimeError, ValueError) as error:
+                raise StateMismatchError(f"{path}.load_state_dict() refuses what was saved: {error}") from error
+
+        return then(state, load, template)
+
+    def _into_array(self, template: NDArray[Any], node: Any, path: str) -> Build:
+        require_tag(template, node, path, "array", "scalar")
+        require_same("shape", template.shape, tuple(node[3]), path)
+        require_same("dtype", template.dtype, self.dtype(node[2]), path)
+        if not template.flags.writeable:
+            return self.fresh(node)
+        saved = self.view(node[1], template.dtype, node[3]) if node[0] == "array" else self.fresh(node)()
+        return then(lambda: saved, lambda source: np.copyto(template, source), template)
+
+    def _into_mapping(self, template: Mapping[Any, Any], node: Any, path: str) -> Build:
+        self.require_keys(template, saved := self.pairs(node), path)
         builds = {key: self.into(template[key], item, f"{path}[{key!r}]") for key, item in saved.items()}
 
         def build() -> Any:
             target = template if isinstance(template, MutableMapping) else dict(template)
-            for key, item in builds.items():
-                # Put back one by one, so that the keys end up in the order they were saved in.
-                value = item()
-                del target[key]
-                target[key] = value
+            target.update({key: item() for key, item in builds.items()})
+            # The order of keys is state too: a sum over them rounds by it.
+            if [key for key in target if key in saved] != list(saved):
+                target.update({key: target.pop(key) for key in saved})
             return target
 
         return build
@@ -171,52 +205,15 @@ class _Decoder:
 
         return build
 
-
-def _then(build: Build, use: Callable[[Any], object], result: Any) -> Build:
-    return lambda: (use(build()), result)[1]
+    def _holds_objects(self, value: Any) -> bool:
+        """Whether anything inside has an identity, a type or a placement that the user's code may rely on."""
+        if any(framework.has_identity(value) for framework in self._frameworks) or hasattr(value, "_fields"):
+            return True
+        if isinstance(value, Mapping | list | tuple):
+            return any(map(self._holds_objects, value.values() if isinstance(value, Mapping) else value))
+        return isinstance(value, np.ndarray) or is_stateful(value) or generators.tag_of(value) is not None
 
 
 def _refill(target: dict[Any, Any], saved: dict[Any, Any]) -> None:
     target.clear()
     target.update(saved)
-
-
-def _holds_objects(value: Any) -> bool:
-    """Whether anything inside has an identity that the user's code may rely on."""
-    if isinstance(value, Mapping):
-        return any(map(_holds_objects, value.values()))
-    if isinstance(value, list | tuple):
-        return any(map(_holds_objects, value))
-    return isinstance(value, (np.ndarray, *_GENERATORS.values())) or is_stateful(value)
-
-
-def _require(matches: bool, template: Any, node: Any, path: str) -> None:
-    if not matches:
-        saved = node[0] if isinstance(node, list) else type(node).__name__
-        saved = "an object with load_state_dict" if saved == "object" else saved
-        raise StateMismatchError(f"{path} is of type {type(template).__name__}, but was saved as {saved}")
-
-
-def _new_generator(tag: str, saved: Any) -> Any:
-    if tag == "random":
-        generator: Any = random.Random()
-    else:
-        name = (saved["state"] if tag == "generator" else saved)["bit_generator"]
-        kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-        generator = _GENERATORS[tag](kinds[name]())
-    _set_generator(generator, saved, "")
-    return generator
-
-
-def _set_generator(generator: Any, saved: Any, path: str) -> None:
-    try:
-        if isinstance(generator, random.Random):
-            generator.setstate(saved)
-        elif isinstance(generator, np.random.RandomState):
-            generator.set_state(saved)
-        else:
-            generator.bit_generator.state = saved["state"]
-            if (seeds := saved["seeds"]) and isinstance(generator.bit_generator.seed_seq, np.random.SeedSequence):
-                np.random.SeedSequence.__init__(generator.bit_generator.seed_seq, **seeds)
-    except ValueError as error:
-        raise StateMismatchError(f"{path} is another kind of generator than the one saved: {error}") from None

@@ -5,16 +5,17 @@ that starts with a tag; docs/format.md has the table.
 """
 
 import math
-import random
 import re
 import struct
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from outlast.client import frameworks, generators
 from outlast.errors import CheckpointError
 
 ALIGNMENT = 64
@@ -31,16 +32,19 @@ def is_stateful(value: object) -> bool:
 
 
 class Encoder:
-    def __init__(self) -> None:
-        self.arrays: list[tuple[int, NDArray[Any]]] = []
-        """Each with its offset from the first."""
-        self.size = 0
+    def __init__(self, *, replicated: bool = False) -> None:
+        self.replicated, self.size = replicated, 0
+        self.immutables: list[object] = []
+        """Arrays that cannot have changed unless they were replaced."""
+        self._buffers: list[tuple[int, int, Callable[[memoryview], object]]] = []
+        self._offsets: dict[Hashable, int] = {}
+        self._frameworks = frameworks.in_use()
         self._in_key = False
 
     def encode(self, value: Any, path: str = "state", depth: int = 0) -> Any:
         if depth > MAX_DEPTH:
             raise CheckpointError(f"{path[:200]} is nested more than {MAX_DEPTH} deep, or contains itself")
-        kind = type(value)
+        kind, depth = type(value), depth + 1
         if value is None or kind is bool:
             return value
         if kind is str:
@@ -55,70 +59,76 @@ class Encoder:
         if kind is bytes and self._in_key:
             return ["hex", value.hex()]
         if kind in (bytes, bytearray):
-            return [kind.__name__, self._store(np.frombuffer(value, np.uint8)), len(value)]
+            return [kind.__name__, self.store_array(np.frombuffer(value, np.uint8)), len(value)]
         if kind in (np.ndarray, np.memmap, np.recarray) or isinstance(value, np.generic):
             return self._array(value, path)
         if is_stateful(value):
-            return ["object", self.encode(value.state_dict(), f"{path}.state_dict()", depth + 1)]
-        if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            tag, state = _generator_state(value)
-            return [tag, self.encode(state, path, depth + 1)]
+            return ["object", self.encode(value.state_dict(), f"{path}.state_dict()", depth)]
+        for framework in self._frameworks:
+            if node := framework.encode(self, value, path, depth):
+                return node
+        if tag := generators.tag_of(value):
+            return [tag, self.encode(generators.state_of(value), path, depth)]
+        return self._container(value, path, depth)
+
+    def store(self, size: int, copy: Callable[[memoryview], object], identity: Hashable = None) -> int:
+        """The offset of a buffer that `copy` will fill. Buffers of one identity are stored once."""
+        if identity is None or identity not in self._offsets:
+            self._offsets[identity] = aligned(self.size)
+            self._buffers.append((aligned(self.size), size, copy))
+            self.size = aligned(self.size) + size
+        return self._offsets[identity]
+
+    def store_array(self, array: NDArray[Any]) -> int:
+        return self.store(array.nbytes, partial(copy_array, array))
+
+    def copy_into(self, target: memoryview) -> None:
+        """The one copy. Padding is zeroed, so that equal states give equal bytes in a reused slot."""
+        end = 0
+        for offset, size, copy in self._buffers:
+            target[end:offset], end = bytes(offset - end), offset + size
+            if size:
+                copy(target[offset:end])
+
+    def _container(self, value: Any, path: str, depth: int) -> list[Any]:
         if isinstance(value, Mapping):
             tag = "counter" if isinstance(value, Counter) else "ordered" if isinstance(value, OrderedDict) else "dict"
-            inner = depth + 1
-            pairs = [
-                [self._key(key, path, inner), self.encode(item, f"{path}[{key!r}]", inner)]
-                for key, item in value.items()
-            ]
-            return [tag, pairs]
+            pairs = [[self._key(k, path, depth), self.encode(v, f"{path}[{k!r}]", depth)] for k, v in value.items()]
+            # PyTorch keeps each module's version here, and loading depends on it.
+            metadata = getattr(value, "_metadata", None) if tag == "ordered" else None
+            return [tag, pairs] if metadata is None else [tag, pairs, self.encode(metadata, path, depth)]
         for container in (list, tuple, set, frozenset, deque):
             if isinstance(value, container):
-                items = [self.encode(item, f"{path}[{at}]", depth + 1) for at, item in enumerate(value)]
+                items = [self.encode(item, f"{path}[{at}]", depth) for at, item in enumerate(value)]
+                if hasattr(value, "_fields"):
+                    return ["named", items, list(value._fields)]
                 return [container.__name__, items, *([value.maxlen] if isinstance(value, deque) else [])]
         raise CheckpointError(
-            f"cannot save {path}, a {kind.__module__}.{kind.__qualname__}. Use arrays, plain values, dicts, "
-            "lists and tuples, or give it state_dict() and load_state_dict()."
+            f"cannot save {path}, a {type(value).__module__}.{type(value).__qualname__}. Use arrays, plain values, "
+            "dicts, lists and tuples, or give it state_dict() and load_state_dict()."
         )
 
     def _array(self, value: Any, path: str) -> list[Any]:
         array = np.asarray(value)
         if array.dtype.hasobject or array.dtype.kind == "T":
             raise CheckpointError(f"cannot save {path}: dtype {array.dtype} holds pointers. Use a list instead.")
-        description = np.lib.format.dtype_to_descr(array.dtype)
-        if np.lib.format.descr_to_dtype(description) != array.dtype:
+        if array.dtype.type.__module__ == "ml_dtypes":
+            description: Any = ["ml_dtype", array.dtype.name, array.itemsize]
+        elif np.lib.format.descr_to_dtype(described := np.lib.format.dtype_to_descr(array.dtype)) == array.dtype:
+            description = self.encode(described)
+        else:
             raise CheckpointError(f"cannot save {path}: dtype {array.dtype} has no portable description")
         if isinstance(value, np.generic):
-            return ["scalar", array.tobytes().hex(), self.encode(description), []]
-        return ["array", self._store(array), self.encode(description), list(array.shape)]
+            return ["scalar", array.tobytes().hex(), description, []]
+        return ["array", self.store_array(array), description, list(array.shape)]
 
     def _key(self, key: Any, path: str, depth: int) -> Any:
-        """Keys stand whole in the index, so that they can be matched before any buffer is read."""
+        """Keys stand whole in the index."""
         self._in_key = True
         encoded = self.encode(key, f"a key of {path}", depth)
         self._in_key = False
         return encoded
 
-    def _store(self, array: NDArray[Any]) -> int:
-        offset = aligned(self.size)
-        self.arrays.append((offset, array))
-        self.size = offset + array.nbytes
-        return offset
 
-    def copy_into(self, target: memoryview) -> None:
-        """The one copy. Padding is zeroed, so that equal states give equal bytes in a reused slot."""
-        end = 0
-        for offset, array in self.arrays:
-            target[end:offset] = bytes(offset - end)
-            if array.nbytes:
-                np.copyto(np.ndarray(array.shape, array.dtype, target, offset), array, casting="no")
-            end = offset + array.nbytes
-
-
-def _generator_state(generator: np.random.Generator | np.random.RandomState | random.Random) -> tuple[str, Any]:
-    if isinstance(generator, random.Random):
-        return "random", generator.getstate()
-    if isinstance(generator, np.random.RandomState):
-        return "random_state", generator.get_state(legacy=False)
-    # What `spawn` will give next depends on the seed sequence, which the bit generator's state leaves out.
-    seeds = getattr(generator.bit_generator.seed_seq, "state", None)
-    return "generator", {"state": generator.bit_generator.state, "seeds": seeds}
+def copy_array(array: NDArray[Any], target: memoryview) -> None:
+    np.copyto(np.ndarray(array.shape, array.dtype, target), array, casting="no")

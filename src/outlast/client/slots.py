@@ -12,11 +12,11 @@ from outlast.format.contents import encode_index
 class Snapshot:
     """A state that has been walked, but not copied."""
 
-    def __init__(self, state: Any) -> None:
-        self._encoder = Encoder()
+    def __init__(self, state: Any, *, replicated: bool = False) -> None:
+        self._encoder = Encoder(replicated=replicated)
         head = encode_index(self._encoder.encode(state))
         self._head = head.ljust(aligned(len(head)), b"\0")
-        self.size = len(self._head) + self._encoder.size
+        self.size, self.immutables = len(self._head) + self._encoder.size, self._encoder.immutables
 
     def copy_into(self, target: memoryview) -> None:
         target[: len(self._head)] = self._head
@@ -25,7 +25,7 @@ class Snapshot:
 
 class Mappings:
     def __init__(self) -> None:
-        # By inode: slots are renamed as they go round. The open descriptor keeps the number from being reused.
+        # By inode, as slots are renamed when they go round. The descriptor keeps the number from being reused.
         self._mapped: dict[int, tuple[int, mmap.mmap]] = {}
 
     def write(self, path: str, snapshot: Snapshot) -> None:

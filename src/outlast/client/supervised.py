@@ -3,6 +3,8 @@
 import os
 import socket
 import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from fcntl import LOCK_EX, LOCK_UN, flock
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,8 @@ from typing import Any
 from outlast.client import decode
 from outlast.client.slots import Mappings, Snapshot
 from outlast.errors import CheckpointError, explain
+from outlast.format.identity import SHARED, Extent
 from outlast.format.sealed import SealedFile
-from outlast.units import format_size
 from outlast.wire import frames, worker
 from outlast.wire.board import (
     HAS_ERROR,
@@ -24,14 +26,14 @@ from outlast.wire.board import (
     TARGET,
     Board,
 )
-from outlast.wire.worker import Busy, Claim, Hello, Offer, Poll, Reply, Wait, WorkerRequest
+from outlast.wire.worker import Busy, Claim, Hello, Offer, Part, Poll, Reply, Wait, WorkerRequest
 
 
 class Supervised:
     def __init__(self, folder: Path, total_steps: int | None) -> None:
         self.rank, self.world_size = int(os.environ["OUTLAST_RANK"]), int(os.environ["OUTLAST_WORLD_SIZE"])
         self.every_steps = int(os.environ.get("OUTLAST_EVERY_STEPS", 0))
-        self._mappings = Mappings()
+        self._folder, self._mappings = folder, Mappings()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         try:
@@ -49,21 +51,17 @@ class Supervised:
 
     @property
     def saved_step(self) -> int | None:
-        return self._origin.label.checkpoint.step if self._origin.label else None
+        return self._origin.labels[0].checkpoint.step if self._origin.labels else None
 
-    def restore(self, state: Any, *, strict: bool) -> Any:
-        label, path = self._origin.label, self._origin.path
-        assert label and label.piece and path
-        if label.piece.kind != "state":
+    def restore(self, state: Any, *, strict: bool) -> tuple[int, Any]:
+        labels = self._origin.labels
+        if any(label.piece and label.piece.kind != "state" for label in labels):
             raise CheckpointError("this checkpoint holds files, not a Checkpointer's state: see $OUTLAST_RESTORE_DIR")
-        # Loading is no hang, however large the state.
-        self.busy(float(10**9))
-        try:
-            with SealedFile(Path(path)) as source:
-                source.seal.require(label.job, label.checkpoint, label.piece.name, label.piece)
-                return decode.restore(source, state, strict=strict)
-        finally:
-            self.busy(0)
+        with self._excused(), ExitStack() as stack:
+            sources = [stack.enter_context(SealedFile(Path(path))) for path in self._origin.paths]
+            for source, label in zip(sources, labels, strict=True):
+                source.seal.require(label.job, label.checkpoint, label.content.name, label.piece)
+            return labels[0].checkpoint.step, decode.restore(sources, state, strict=strict)
 
     def called_for(self, step: int) -> bool:
         """Post the step, and say whether it is the one agreed on. This is the hot path of `due`."""
@@ -88,19 +86,24 @@ class Supervised:
         cells[PASSED_ROUND] = round_number
         return True
 
-    def save(self, step: int, state: Any) -> None:
-        started = time.perf_counter()
-        snapshot = Snapshot(state)
-        slot = self._ask(Claim(step)).path
-        assert slot
-        try:
-            self._mappings.write(slot, snapshot)
-        except OSError as error:
-            raise CheckpointError(
-                f"step {step} was not saved: {format_size(snapshot.size)} would not go into scratch "
-                f"({explain(error)}). Make room in {Path(slot).parents[3]}, or set checkpoint.scratch."
-            ) from None
-        self._ask(Offer(step, snapshot.size, time.perf_counter() - started))
+    def save(self, step: int, extent: Extent, snapshots: dict[int, Snapshot], started: float) -> None:
+        slots = dict(zip(snapshots, self._ask(Claim(step, tuple(snapshots))).paths, strict=True))
+        with self._naming_scratch(step):
+            for part, snapshot in snapshots.items():
+                self._mappings.write(slots[part], snapshot)
+        parts = tuple(Part(part, slots[part], snapshot.size) for part, snapshot in snapshots.items())
+        self._ask(Offer(step, extent, parts, time.perf_counter() - started))
+
+    def save_folder(self, step: int, fill: Callable[[Path], object]) -> None:
+        started, parts = time.perf_counter(), []
+        self._ask(Claim(step, ()))
+        if self.rank == 0:
+            folder = self._folder / "taken" / f"handed-{os.urandom(4).hex()}"
+            with self._naming_scratch(step), self._excused():
+                folder.mkdir()
+                fill(folder)
+            parts.append(Part(SHARED, str(folder)))
+        self._ask(Offer(step, Extent(0, shared=True), tuple(parts), time.perf_counter() - started))
 
     def wait(self) -> str | None:
         return self._ask(Wait()).unprotected
@@ -112,6 +115,25 @@ class Supervised:
         self._socket.close()
         self._board.close()
         self._mappings.close()
+
+    @contextmanager
+    def _excused(self) -> Iterator[None]:
+        """Our own work is no hang, however large the state."""
+        self.busy(1e9)
+        try:
+            yield
+        finally:
+            self.busy(0)
+
+    @contextmanager
+    def _naming_scratch(self, step: int) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise CheckpointError(
+                f"step {step} was not saved: scratch cannot take it ({explain(error)}). "
+                f"Make room in {self._folder.parents[2]}, or set checkpoint.scratch."
+            ) from None
 
     def _ask(self, request: WorkerRequest) -> Reply:
         try:

@@ -116,8 +116,9 @@ def _finishing(state: State, reports: Reports) -> list[Event]:
 def _stopping(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
     restart, waited = state.spec.restart, now - attempt.phase_since
     if attempt.phase == Phase.SAVE:
-        # Nothing has been signalled yet, so an exit of 0 still means done, unless the stop came from outside.
-        if attempt.stop and attempt.stop.cause in ("user", "time_limit") and (done := _finishing(state, reports)):
+        # An exit of 0 still means done, as long as the program cannot have heard of the stop.
+        unsignalled = attempt.stop and attempt.stop.cause in ("user", "time_limit") and not state.spec.checkpoint.signal
+        if unsignalled and (done := _finishing(state, reports)):
             return done
         if team.phase_done >= Phase.SAVE:
             return [AttemptStopping(Phase.FLUSH)]

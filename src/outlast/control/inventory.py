@@ -46,7 +46,7 @@ def take(directory: JobDirectory, state: State, verify: Callable[[CheckpointId],
     times = {mark.checkpoint: mark.time for mark in state.marks.values()}
     for location in state.vaults:
         try:
-            durable[location] = _sound(Vault(directory.vault(location), state.id), verify, damage)
+            durable[location] = _sound(Vault(directory.vault(location, state.spec), state.id), verify, damage)
         except OSError as error:
             unreadable.append(f"durable storage cannot be read: {explain(error)}")
             continue

@@ -2,25 +2,32 @@
 
 import os
 import secrets
-import shutil
+import shlex
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from importlib.util import find_spec
 from pathlib import Path
 
-from outlast.control import policy
+from outlast.control import inventory, policy
 from outlast.control.job import HeldJob
 from outlast.control.loop import Controller
 from outlast.control.rollback import StartingPoint
 from outlast.control.state import State
-from outlast.errors import JournalError, OutlastError, UsageError
+from outlast.errors import DamagedError, JournalError, OutlastError, UsageError, explain
+from outlast.format.manifest import Manifest
 from outlast.journal import events as ev
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import Wish
+from outlast.journal.names import runs_of
 from outlast.spec.changes import changes
+from outlast.spec.commands import as_python, find_program
 from outlast.spec.model import Spec
+from outlast.store.objects import MISSING_EXTRA
+from outlast.store.vault import Vault, newest_run
 from outlast.units import listing, plural
+from outlast.wire.control import Level
 
 
 def obstacles(spec: Spec) -> list[str]:
@@ -29,12 +36,14 @@ def obstacles(spec: Spec) -> list[str]:
     if unset := [name for name in spec.secrets if name not in os.environ]:
         found.append(f"secrets: {listing(unset, 20)} must be set in this environment, to be passed on to the job")
     program = spec.argv[0]
-    search = spec.env.get("PATH", os.environ.get("PATH"))
-    runnable = shutil.which(str(Path(spec.workdir, program)) if "/" in program else program, path=search)
-    if not runnable and not spec.capacity.startup_script:
+    if not find_program(spec, program) and not spec.capacity.startup_script:
         hint = ". For a shell line, give `command` as one string, or use sh -c" if " " in program else ""
         problem = "is not executable" if "/" in program and Path(spec.workdir, program).exists() else "was not found"
         found.append(f"command: {program!r} {problem}{hint}")
+    elif spec.restart.preload and not as_python(spec):
+        found.append("restart.preload needs a command like `python train.py`, with no shell syntax or launcher")
+    if "://" in spec.checkpoint.durable and not find_spec("obstore"):
+        found.append(f"checkpoint.durable: {MISSING_EXTRA}")
     if scratch := spec.checkpoint.scratch:
         existing = next(path for path in (Path(scratch), *Path(scratch).parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -46,9 +55,13 @@ def conflicts(directory: JobDirectory, state: State, spec: Spec) -> list[str]:
     """Changes of settings that would make the job's checkpoints wrong."""
     if spec.world_size == state.spec.world_size or not (state.marks or state.rollback or directory.witness.exists()):
         return []
+    newest = next((each for each in inventory.take(directory, state).entries.values() if not each.missing()), None)
+    if newest and newest.extent.fits(spec.world_size):
+        return []
     return [
         f"the checkpoints of {spec.name} were saved by {plural(state.spec.world_size, 'rank')} and cannot be "
-        f"restored by {spec.world_size}. Keep nodes and tasks_per_node as they were, or start over with --fresh."
+        f"restored by {spec.world_size}, as not all of their state is replicated. "
+        "Keep nodes and tasks_per_node as they were, or start over with --fresh."
     ]
 
 
@@ -57,6 +70,8 @@ def begin(job: HeldJob, spec: Spec, *, fresh: bool = False, start: StartingPoint
     if fresh:
         _move_aside(job)
     job.load()
+    if not job.exists and not fresh and not start and _continue_from_durable(job, spec):
+        return
     if not job.exists:
         job_id = secrets.token_hex(8)
         asked = [start.bring_into(job.directory, job_id, spec)] if start else []
@@ -102,6 +117,41 @@ def end(job: HeldJob, wish: Wish) -> None:
     job.record(policy.grant(job.state, wish))
     if not job.state.outcome:
         Controller(job).run()
+
+
+def left_in_durable_storage(directory: JobDirectory, spec: Spec) -> tuple[Vault, Manifest] | None:
+    """The newest checkpoint of an earlier run of this job, for when its job directory has not survived."""
+    if not (runs := runs_of(spec)):
+        return None
+    try:
+        if not (vault := newest_run(directory.vault(runs, spec))):
+            return None
+        found, damage = vault.survey()
+    except OSError as error:
+        raise UsageError(f"checkpoint.durable: cannot use this durable storage. {explain(error)}") from None
+    if not found:
+        raise DamagedError(f"checkpoints existed, but none is usable: {damage[max(damage)]}. --fresh starts over.")
+    newest = found[-1]
+    if newest.program != spec.program or not newest.extent.fits(spec.world_size):
+        raise UsageError(
+            f"{runs} holds checkpoints of a job of this name, but with another command, env or number of ranks. "
+            f"Continue from them with --from {shlex.quote(f'{runs}:{newest.checkpoint.step}')}, "
+            "start from zero with --fresh, or choose another --name."
+        )
+    return vault, newest
+
+
+def _continue_from_durable(job: HeldJob, spec: Spec) -> bool:
+    if not (found := left_in_durable_storage(job.directory, spec)):
+        return False
+    vault, newest = found
+    job.audience.say(
+        f"Found step {newest.checkpoint.step} of {spec.name} in {vault.location}; --fresh would ignore it."
+    )
+    levels: tuple[Level, ...] = ("protected", "durable")
+    reached = [ev.CheckpointReached(level, newest.checkpoint, newest.time, newest.size, 0) for level in levels]
+    job.record([ev.JobCreated(vault.job, spec), *reached])
+    return True
 
 
 def _move_aside(job: HeldJob) -> None:

@@ -21,6 +21,7 @@ from outlast.format.identity import CheckpointId
 from outlast.journal import events as ev
 from outlast.journal import inbox
 from outlast.journal.lease import RENEW_INTERVAL
+from outlast.spec.commands import as_python
 from outlast.spec.model import Spec
 from outlast.wire import tls
 from outlast.wire.link import wait_for
@@ -34,7 +35,14 @@ class Controller:
         self._job = job
         spec = job.state.spec
         secrets = {name: os.environ[name] for name in spec.secrets if name in os.environ}
-        self._context = Context(secrets, job.directory.vault, _startup_argv(spec), stalls or {})
+        interpreter = as_python(spec) if spec.restart.preload else None
+        self._context = Context(
+            secrets,
+            lambda location: job.directory.vault(location, spec),
+            _startup_argv(spec),
+            interpreter,
+            stalls or {},
+        )
         self._backend = backend_of(job.directory, job.state.id, spec)
         self._signals: deque[int] = deque()
         self._insistent = False

@@ -2,7 +2,7 @@
 
 from outlast.journal import events as ev
 from outlast.journal.events import OWN_FAULTS, Event
-from outlast.units import format_duration, format_size, listing, plural
+from outlast.units import format_duration, format_size, listing, name_ranks, plural
 from outlast.wire.control import Phase, Source
 
 _SOURCES: dict[Source, str] = {
@@ -77,8 +77,8 @@ def narrate(event: Event) -> str:
         case ev.AttemptStopping():
             return f"{_PHASES[event.phase]}{event.detail and f': {event.detail}'}."
         case ev.AttemptEnded():
-            others = [str(exit.rank) for exit in event.exits if exit.rank != event.rank]
-            also = f" (rank{'s' * (len(others) > 1)} {listing(others)} failed too)" if others else ""
+            others = [exit.rank for exit in event.exits if exit.rank != event.rank]
+            also = f" ({name_ranks(others)} failed too)" if others else ""
             verb = "failed" if event.cause in OWN_FAULTS else "ended"
             return f"Attempt {event.attempt} {verb}{event.detail and f': {event.detail}'}{also}."
         case ev.CheckpointRequested():
@@ -124,8 +124,5 @@ def _levels(sources: dict[Source, tuple[int, ...]]) -> str:
     used = [source for source in _SOURCES if source in sources]
     if len(used) == 1:
         return _SOURCES[used[0]]
-    parts = [
-        f"rank{'s' * (len(sources[source]) > 1)} {listing([str(rank) for rank in sources[source]])} {_SOURCES[source]}"
-        for source in used[:-1]
-    ]
+    parts = [f"{name_ranks(sources[source])} {_SOURCES[source]}" for source in used[:-1]]
     return f"with {', '.join(parts)} and the rest {_SOURCES[used[-1]]}"

@@ -1,5 +1,6 @@
 """What each agent should be doing, given the state. No I/O."""
 
+import signal
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -8,7 +9,18 @@ from outlast.control.observation import Observation
 from outlast.control.state import Attempt, State
 from outlast.format.identity import Span
 from outlast.interval import expected_mtbi
-from outlast.wire.control import Assignment, Command, Leadership, Order, Peer, Phase, Retention, Survey
+from outlast.wire.control import (
+    Assignment,
+    Command,
+    Leadership,
+    Order,
+    OwnFiles,
+    Peer,
+    Phase,
+    Retention,
+    Standby,
+    Survey,
+)
 
 _QUICK_GRACE = 2.0
 """Between SIGTERM and SIGKILL when there is nothing left to save: enough for a launcher to end its ranks."""
@@ -20,6 +32,8 @@ class Context(NamedTuple):
     secrets: Mapping[str, str]
     resolve_vault: Callable[[str], str]
     startup: tuple[str, ...] | None
+    interpreter: tuple[str, ...] | None
+    """The command as `python ...`, where it is to run in a standby interpreter."""
     stalls: Mapping[int, int]
 
 
@@ -27,6 +41,10 @@ def orders(state: State, seen: Observation, context: Context) -> dict[str, Order
     spec, attempt = state.spec, state.attempt
     env = spec.env | dict(context.secrets)
     startup = Command(context.startup, spec.workdir, env) if context.startup else None
+    standby = None
+    if context.interpreter:
+        command = Command(context.interpreter, spec.workdir, env)
+        standby = Standby(command, spec.restart.preload, len(spec.ranks_on(0)))
     preparing = attempt is not None and attempt.phase == Phase.PREPARE
     assignments = _assignments(state, attempt, seen, context, env) if attempt and preparing else {}
     members = set(attempt.plan.nodes) if attempt else set()
@@ -39,13 +57,23 @@ def orders(state: State, seen: Observation, context: Context) -> dict[str, Order
             port = attempt.launch.master_port if attempt.launch else 0
             grace = _grace(state, attempt)
             result[node] = Order(
-                state.serial, attempt.phase, assignments.get(node), port, attempt.saves_asked, grace, survey, startup
+                state.serial,
+                attempt.phase,
+                assignments.get(node),
+                port,
+                attempt.saves_asked,
+                grace,
+                survey,
+                startup,
+                standby,
             )
         else:
             # Older pieces left on a spare matter until this attempt has protected something of its own.
             protected = state.newest("protected")
             own = attempt is not None and protected is not None and protected.attempt == attempt.plan.attempt
-            result[node] = Order(survey=survey, startup=startup, obsolete_before=protected if own else None)
+            result[node] = Order(
+                survey=survey, startup=startup, standby=standby, obsolete_before=protected if own else None
+            )
     return result
 
 
@@ -72,6 +100,9 @@ def _assignments(
         "OUTLAST_WORLD_SIZE": str(spec.world_size),
         "OUTLAST_HOSTS": ",".join(peer.address.host for peer in team),
         "WORLD_SIZE": str(spec.world_size),
+        "GROUP_WORLD_SIZE": str(len(team)),
+        "TORCHELASTIC_RUN_ID": state.id,
+        "TORCHELASTIC_RESTART_COUNT": str(plan.attempt - 1),
         "MASTER_ADDR": team[0].address.host,
     }
     # Kept in scratch: the protected checkpoint while the origin may not be, and the latest one put aside.
@@ -83,13 +114,17 @@ def _assignments(
             attempt=plan.attempt,
             ranks=tuple(spec.ranks_on(position)),
             world_size=spec.world_size,
-            command=Command(spec.argv, spec.workdir, env),
+            command=Command(context.interpreter or spec.argv, spec.workdir, env | {"GROUP_RANK": str(position)}),
             every_steps=int(spec.checkpoint.every.amount) if spec.checkpoint.every.kind == "steps" else 0,
             heartbeat_timeout=spec.restart.heartbeat_timeout,
             vault=context.resolve_vault(state.vault) if state.vault else None,
             restore=entry.plan_for(spec.ranks_on(position), peers, context.resolve_vault) if entry else None,
             keep=tuple(sorted(filter(None, keep))),
             leadership=None if position else _leadership(state, attempt, team),
+            own_files=OwnFiles(files, state.created if state.attempts else None)
+            if (files := spec.checkpoint.files)
+            else None,
+            save_signal=signal.Signals[spec.checkpoint.signal] if spec.checkpoint.signal else None,
             stall_after=context.stalls.get(plan.attempt),
         )
         for position, node in enumerate(plan.nodes)
@@ -113,4 +148,5 @@ def _leadership(state: State, attempt: Attempt, team: tuple[Peer, ...]) -> Leade
         origin_is_durable=plan.durable is not None and plan.durable.checkpoint == plan.origin,
         hang_timeout=spec.restart.hang_timeout,
         hangs_so_far=state.hangs,
+        program=spec.program,
     )

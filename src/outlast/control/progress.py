@@ -11,7 +11,7 @@ UNAWARE = (
     "it has used neither outlast.Checkpointer nor $OUTLAST_SAVE_DIR"
 )
 _UNAWARE_AFTER = 20.0
-_TEAM_TOPICS = ("durable", "prune", "scratch", "unmatched", "stray")
+_TEAM_TOPICS = ("durable", "prune", "scratch", "unmatched", "files")
 
 
 def note(state: State, seen: Observation, now: float) -> list[Event]:
@@ -27,10 +27,10 @@ def note(state: State, seen: Observation, now: float) -> list[Event]:
     saved = any(each.checkpoint != origin for each in team.milestones)
     if not attempt.progressed and team.step and (saved or team.step > (origin.step if origin else 0)):
         events.append(ev.AttemptProgressed(attempt.plan.attempt, team.step))
-    return events + _warnings(state, team, now)
+    return events + _warnings(state, seen, team, now)
 
 
-def _warnings(state: State, team: TeamReport, now: float) -> list[Event]:
+def _warnings(state: State, seen: Observation, team: TeamReport, now: float) -> list[Event]:
     assert state.attempt
     events: list[Event] = [
         ev.WarningRaised(topic, message) for topic, message in team.problems.items() if topic not in state.warnings
@@ -41,6 +41,9 @@ def _warnings(state: State, team: TeamReport, now: float) -> list[Event]:
         proof = "durable" if topic in ("durable", "prune") else "protected"
         if topic in state.warnings and topic not in team.problems and proof in reached:
             events.append(ev.WarningCleared(topic))
+    errors = (report.standby_error for report in map(seen.report, state.nodes) if report)
+    if "preload" not in state.warnings and (error := next(filter(None, errors), None)):
+        events.append(ev.WarningRaised("preload", f"restart.preload is not in effect: {error}"))
     since = state.attempt.running_since
     had_its_chance = since is not None and (team.phase_done >= Phase.HALT or now > since + _UNAWARE_AFTER)
     if team.checkpointing and "unaware" in state.warnings:

@@ -6,11 +6,11 @@ from outlast.control import machines, policy
 from outlast.control.observation import Observation
 from outlast.control.state import State
 from outlast.errors import Exit
-from outlast.format.identity import CheckpointId, piece_name
+from outlast.format.identity import SHARED, CheckpointId, piece_name
 from outlast.journal import events as ev
 from outlast.journal.events import Event
 from outlast.store.catalog import Entry, catalog
-from outlast.units import listing
+from outlast.units import name_ranks
 from outlast.wire.control import Milestone, Stock
 
 _CRASHES_TO_PASS_OVER = 2
@@ -88,13 +88,13 @@ def _is_excluded(state: State, checkpoint: CheckpointId) -> bool:
 def _objection(state: State, entry: Entry) -> str | None:
     if _is_excluded(state, entry.checkpoint):
         return "it is set aside"
-    if entry.world_size != state.spec.world_size:
-        return f"it was saved by {entry.world_size} ranks, and the job now has {state.spec.world_size}"
+    if not entry.extent.fits(state.spec.world_size):
+        return f"it was saved by {entry.extent.ranks} ranks, and the job now has {state.spec.world_size}"
     if entry.conflicting:
         return "two different runs have written it"
     if missing := entry.missing():
-        ranks = f"rank{'s' * (len(missing) > 1)} {listing([str(rank) for rank in missing])}"
-        return f"nothing is left of {ranks}" + (", and parity cannot make up for that" if entry.groups else "")
+        lost = "what the ranks share" if missing[0] == SHARED else name_ranks(missing)
+        return f"nothing is left of {lost}" + (", and parity cannot make up for that" if entry.groups else "")
     return None
 
 
@@ -109,7 +109,7 @@ def _expected(state: State, stock: Mapping[str, Stock]) -> CheckpointId | None:
 
 def _why_lost(state: State, checkpoint: CheckpointId, entry: Entry | None, stock: Mapping[str, Stock]) -> str:
     reasons = [(_objection(state, entry) if entry else None) or "no node has any of it"]
-    if entry and entry.world_size != state.spec.world_size:
+    if entry and not entry.extent.fits(state.spec.world_size):
         return reasons[0]
     damage = [reason for each in stock.values() for found, reason in each.damaged if found == checkpoint]
     damage += [f"durable storage cannot be read ({reason})" for each in stock.values() for reason in each.unreadable]
@@ -143,8 +143,8 @@ def _place(state: State, nodes: list[str], origin: Entry | None) -> tuple[str, .
     placed: dict[int, str] = {}
 
     def holders(position: int) -> list[str]:
-        ranks = spec.ranks_on(position)
-        return origin.holders.get(piece_name(ranks[0]), []) if origin and ranks else []
+        parts = origin.extent.needed_by(spec.ranks_on(position)) if origin else []
+        return origin.holders.get(piece_name(parts[-1]), []) if origin and parts else []
 
     def before(position: int) -> list[str]:
         return list(state.placement[position : position + 1])

@@ -40,7 +40,7 @@ class Drill:
             results(stage, patterns, required=True)
             every = (
                 Every("steps", max(1, state.step // _CHECKPOINTS))
-                if state.step
+                if state.step and not self._saves_by_itself
                 else Every("time", max(0.05, state.uptime / _CHECKPOINTS))
             )
 
@@ -65,6 +65,10 @@ class Drill:
                 "the job was over before every fault could strike. Make it run longer, or save more often."
             )
         return Findings(struck, compare(unbroken, broken, patterns))
+
+    @property
+    def _saves_by_itself(self) -> bool:
+        return bool(self._spec.checkpoint.files or self._spec.checkpoint.signal)
 
     def _stage(self, name: str, every: Every) -> Stage:
         return Stage(self._root / name, self._spec, every, self._skip, self._audience)

@@ -1,10 +1,10 @@
 """How every piece's content starts: the length of a JSON index, then the index."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 from outlast.errors import DamagedError
-from outlast.format.sealed import ContentReader
 
 
 def encode_index(index: object) -> bytes:
@@ -13,9 +13,24 @@ def encode_index(index: object) -> bytes:
     return len(encoded).to_bytes(8, "little") + encoded
 
 
-def read_index(reader: ContentReader) -> Any:
-    encoded = reader.read(int.from_bytes(reader.read(8), "little"))
+def decode_index(content: memoryview) -> tuple[Any, int]:
+    """The index, and where it ends."""
+    end = 8 + int.from_bytes(content[:8], "little")
     try:
-        return json.loads(encoded)
+        return json.loads(bytes(content[8:end])), end
     except (ValueError, RecursionError):
         raise DamagedError("a piece is damaged: its index is not JSON") from None
+
+
+class ByteStream:
+    """Reads a row of blocks by the byte."""
+
+    def __init__(self, blocks: Iterator[memoryview]) -> None:
+        self._blocks, self._rest = blocks, memoryview(b"")
+
+    def take(self, size: int) -> Iterator[memoryview]:
+        """The next `size` bytes, or as many as there are. Each part is valid until the next is asked for."""
+        while size > 0 and (rest := self._rest or next(self._blocks, self._rest)):
+            part, self._rest = rest[:size], rest[size:]
+            size -= len(part)
+            yield part

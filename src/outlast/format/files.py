@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
 from outlast.errors import CheckpointError, DamagedError
-from outlast.format.contents import encode_index, read_index
+from outlast.format.contents import ByteStream, decode_index, encode_index
 from outlast.format.identity import BLOCK
-from outlast.format.sealed import ContentReader, SealedFile
+from outlast.format.sealed import SealedFile
 
 
 def pack(folder: Path) -> Iterator[memoryview]:
     """The content's blocks. Links are followed: what they point at may not outlive this node."""
     entries = list(_walk(folder, PurePosixPath(), set()))
-    index = [{"path": str(path), "mode": stat.S_IMODE(found.st_mode)} | _size(found) for path, found in entries]
+    index = [{"path": str(path), "mode": stat.S_IMODE(found.st_mode)} | _of_a_file(found) for path, found in entries]
     buffer, filled = memoryview(bytearray(BLOCK)), 0
     head = memoryview(encode_index(index))
     while len(head) >= BLOCK:
@@ -40,24 +40,25 @@ def pack(folder: Path) -> Iterator[memoryview]:
 
 
 def unpack(source: SealedFile, folder: Path) -> None:
-    reader, buffer = ContentReader(source), memoryview(bytearray(BLOCK))
+    stream = ByteStream(source.blocks())
+    length = b"".join(map(bytes, stream.take(8)))
+    index, _ = decode_index(memoryview(b"".join([length, *map(bytes, stream.take(int.from_bytes(length, "little")))])))
     folder.mkdir(parents=True, exist_ok=True)
-    for entry in read_index(reader):
+    for entry in index:
         target = folder / _inside(entry["path"])
         if "size" not in entry:
             target.mkdir(exist_ok=True)
             continue
         with target.open("xb") as file:
-            for start in range(0, entry["size"], BLOCK):
-                part = buffer[: entry["size"] - start]
-                reader.read_into(part)
-                file.write(part)
+            file.writelines(stream.take(entry["size"]))
+            if file.tell() != entry["size"]:
+                raise DamagedError("a piece is damaged: it ends too soon")
         target.chmod(entry["mode"] & 0o777 | 0o600)
-    reader.finish()
+        os.utime(target, ns=(entry["mtime_ns"], entry["mtime_ns"]))
 
 
-def _size(found: os.stat_result) -> dict[str, int]:
-    return {"size": found.st_size} if stat.S_ISREG(found.st_mode) else {}
+def _of_a_file(found: os.stat_result) -> dict[str, int]:
+    return {"size": found.st_size, "mtime_ns": found.st_mtime_ns} if stat.S_ISREG(found.st_mode) else {}
 
 
 def _walk(

@@ -1,6 +1,7 @@
 """What names a checkpoint and each of its parts."""
 
 import re
+from collections.abc import Collection
 from typing import Literal, Self
 
 import msgspec
@@ -45,6 +46,28 @@ class Span(Struct, frozen=True):
 
     def __contains__(self, checkpoint: CheckpointId) -> bool:
         return self.first <= checkpoint <= self.last
+
+
+SHARED = -1
+"""Stands for a rank in the piece that belongs to all of them. Rank 0's node keeps it."""
+
+
+class Extent(Struct, frozen=True):
+    """Which pieces make up a checkpoint."""
+
+    ranks: int
+    """0 if no rank has a piece of its own, so that any number of ranks can restore it."""
+    shared: bool = False
+
+    @property
+    def parts(self) -> range:
+        return range(SHARED if self.shared else 0, self.ranks)
+
+    def needed_by(self, ranks: Collection[int]) -> list[int]:
+        return [SHARED] * (self.shared and len(ranks) > 0) + [rank for rank in ranks if self.ranks]
+
+    def fits(self, world_size: int) -> bool:
+        return self.ranks in (0, world_size)
 
 
 class Piece(Struct, frozen=True):
@@ -95,7 +118,7 @@ class Label(Struct, frozen=True, omit_defaults=True):
 
     job: str
     checkpoint: CheckpointId
-    world_size: int
+    extent: Extent
     piece: Piece | None = None
     parity: Parity | None = None
 
@@ -111,7 +134,7 @@ class Label(Struct, frozen=True, omit_defaults=True):
 
 
 def piece_name(rank: int) -> str:
-    return f"rank-{rank}.piece"
+    return "shared.piece" if rank == SHARED else f"rank-{rank}.piece"
 
 
 def parity_name(group_key: str, stripe: int, index: int) -> str:

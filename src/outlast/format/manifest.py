@@ -4,23 +4,25 @@ import msgspec
 from msgspec import Raw, Struct
 
 from outlast.errors import DamagedError
-from outlast.format.identity import FORMAT_VERSION, CheckpointId, Label, Piece
+from outlast.format.identity import FORMAT_VERSION, CheckpointId, Extent, Label, Piece
 from outlast.format.sealed import digest_of, refuse_newer
 
 
 class Manifest(Struct, frozen=True):
     job: str
     checkpoint: CheckpointId
-    world_size: int
+    extent: Extent
     time: float
     pieces: tuple[Piece, ...]
+    program: str = ""
+    """A hash of the job's command and env, so that another job of the same name is not taken for it."""
 
     @property
     def size(self) -> int:
         return sum(piece.size for piece in self.pieces)
 
     def label_of(self, piece: Piece) -> Label:
-        return Label(self.job, self.checkpoint, self.world_size, piece)
+        return Label(self.job, self.checkpoint, self.extent, piece)
 
 
 class _Envelope(Struct):

@@ -3,6 +3,7 @@
 The label's digest is the hash of the block hashes, so whoever trusts a label can check any block by itself.
 """
 
+import mmap
 import os
 import struct
 from collections.abc import Callable, Iterator
@@ -19,10 +20,28 @@ HASH_SIZE = 16
 _MAGIC = b"OUTLAST\n"
 _FOOTER = struct.Struct("<16sII8s")
 _MAX_LABEL = 1 << 24
+_BLOCKS_PER_THREAD, _MOST_THREADS = 32, 4
 
 
 def hash_block(block: memoryview | bytes) -> bytes:
     return xxhash.xxh3_128_digest(block)
+
+
+def hash_blocks(content: memoryview) -> list[bytes]:
+    """On several cores when there is much: whoever waits for this has nothing else to do."""
+    starts = range(0, len(content), BLOCK)
+    share = max(_BLOCKS_PER_THREAD, -(-len(starts) // min(_MOST_THREADS, len(os.sched_getaffinity(0)))))
+    shares = [starts[first : first + share] for first in range(0, len(starts), share)]
+
+    def work(own: range) -> list[bytes]:
+        return [hash_block(content[start : start + BLOCK]) for start in own]
+
+    if len(shares) < 2:
+        return work(starts)
+    from concurrent.futures import ThreadPoolExecutor
+
+    with ThreadPoolExecutor(len(shares)) as pool:
+        return [found for hashes in pool.map(work, shares) for found in hashes]
 
 
 def digest_of(hashes: bytes | bytearray) -> str:
@@ -122,50 +141,16 @@ class SealedFile:
             self.seal.check(block, hash_block(view[:got]))
             yield view
 
+    def mapped(self) -> memoryview:
+        """All of the content, verified, without a copy. Writing to it does not reach the file."""
+        content = memoryview(mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY))[: self.seal.size]
+        for block, found in enumerate(hash_blocks(content)):
+            self.seal.check(block, found)
+        return content
+
     def verify(self) -> None:
         for _ in self.blocks():
             pass
-
-
-class ContentReader:
-    """Reads the content front to back, straight into the caller's buffers.
-
-    A block is checked as its last byte is read, so nothing read may be trusted before `finish` returns.
-    """
-
-    def __init__(self, source: SealedFile) -> None:
-        self._source, self._hasher, self.position = source, xxhash.xxh3_128(), 0
-
-    def read(self, size: int) -> bytearray:
-        self._require(size)
-        data = bytearray(size)
-        self.read_into(memoryview(data))
-        return data
-
-    def read_into(self, target: memoryview) -> None:
-        seal = self._source.seal
-        self._require(len(target))
-        while target:
-            block, offset = divmod(self.position, BLOCK)
-            left = seal.length_of(block) - offset
-            part, target = target[:left], target[left:]
-            got = os.preadv(self._source.file.fileno(), [part], self.position)
-            self._hasher.update(part[:got])
-            self.position += len(part)
-            if len(part) == left:
-                seal.check(block, self._hasher.digest())
-                self._hasher.reset()
-
-    def skip_to(self, position: int) -> None:
-        while self.position < position:
-            self.read(min(BLOCK, position - self.position))
-
-    def finish(self) -> None:
-        self.skip_to(min(blocks_in(self.position) * BLOCK, self._source.seal.size))
-
-    def _require(self, size: int) -> None:
-        if not 0 <= size <= self._source.seal.size - self.position:
-            raise DamagedError(f"{self._source.seal.label.content.name} is damaged: it ends too soon")
 
 
 class ContentWriter:

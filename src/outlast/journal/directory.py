@@ -7,6 +7,7 @@ from pathlib import Path
 from outlast import disk
 from outlast.errors import UsageError
 from outlast.journal.names import IMPORTED_VAULT, OWN_VAULT
+from outlast.spec.model import Spec
 
 HOME = ".outlast"
 _OF_ONE_RUN = (OWN_VAULT, IMPORTED_VAULT, "logs", "machines", "identity.pem", "state.json", "journal")
@@ -63,8 +64,15 @@ class JobDirectory:
     def exists(self) -> bool:
         return self.path.is_dir() and any(name.endswith(".jsonl") for name in disk.names_in(self.journal))
 
-    def vault(self, location: str) -> str:
-        return location if "://" in location else str(self.path / location)
+    def vault(self, location: str, spec: Spec) -> str:
+        """A URL takes along its cloud's variables from the job's env: an endpoint given there is meant for it."""
+        if "://" not in location:
+            return str(self.path / location)
+        from urllib.parse import urlencode
+
+        prefix = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}[location[:2]]
+        settings = urlencode({name: value for name, value in spec.env.items() if name.startswith(prefix)})
+        return f"{location}?{settings}" if settings else location
 
     def require_own(self) -> None:
         """A folder with other things in it would have them written over, or moved by `--fresh`."""

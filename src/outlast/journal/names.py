@@ -1,5 +1,7 @@
 """Where a job's durable checkpoints go. A relative location is within the job directory."""
 
+import re
+
 from outlast.spec.model import Spec
 
 OWN_VAULT = "checkpoints"
@@ -11,4 +13,12 @@ def vault_of(spec: Spec, job: str) -> str | None:
     durable = spec.checkpoint.durable
     if durable in ("auto", "none"):
         return OWN_VAULT if durable == "auto" else None
-    return f"{durable.rstrip('/')}/{spec.name}/{job}"
+    return f"{runs_of(spec)}/{job}"
+
+
+def runs_of(spec: Spec) -> str | None:
+    """Where every run of this name keeps its durable checkpoints, if that is outside the job directory."""
+    durable = spec.checkpoint.durable
+    # Characters that a URL would take for something else.
+    name = re.sub(r"[^\w.-]", "_", spec.name, flags=re.ASCII) if "://" in durable else spec.name
+    return None if durable in ("auto", "none") else f"{durable.rstrip('/')}/{name}"

@@ -36,6 +36,10 @@ class Pair:
     value: Value
 
 
+class _Unreadable(UsageError):
+    pass
+
+
 class _Refusal(Exception):
     def __init__(self, line: int, message: str) -> None:
         self.line, self.message = line, message
@@ -43,15 +47,21 @@ class _Refusal(Exception):
 
 def read_file(path: Path) -> Value:
     try:
+        return parse(read_text(path, "the job file"), str(path))
+    except _Unreadable as error:
+        raise UsageError(f"{error}\nA command goes after --: outlast run -- COMMAND") from None
+
+
+def read_text(path: Path, what: str) -> str:
+    """However an editor saved it, with lines ending in a plain newline."""
+    try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UsageError(
-            f"cannot read the job file. {explain(error)}\nA command goes after --: outlast run -- COMMAND"
-        ) from None
+        raise _Unreadable(f"cannot read {what}. {explain(error)}") from None
     if len(data) > MAX_BYTES:
-        raise UsageError(f"{path}: over 1 MB, too large for a job file. A command goes after --.")
-    return parse(_decode(data, path), str(path))
+        raise _Unreadable(f"{path}: over 1 MB, too large to be {what}")
+    return _decode(data, path)
 
 
 def parse(text: str, source: str) -> Value:
@@ -79,6 +89,8 @@ def _describe(error: Any, text: str) -> tuple[int, str]:
     line = (error.context_mark if opened else error.problem_mark).line + 1
     if "'\\t'" in error.problem:
         return line, "a tab character: indent with spaces"
+    if "\xa0" in "".join(text.split("\n")[max(0, line - 2) : line]):
+        return line, "a no-break space on this line or the one above: type an ordinary space"
     if "mapping values are not allowed" in error.problem:
         return line, "not valid YAML: check the indentation, and quote a value that holds ': '"
     return min(line, text.count("\n") + 1), f"not valid YAML: {error.problem}"

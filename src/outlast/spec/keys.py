@@ -3,8 +3,10 @@
 import difflib
 import os
 import re
+import signal
+import unicodedata
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from outlast.spec.document import Value, pairs_of
 from outlast.spec.model import Every, Moment
@@ -33,7 +35,7 @@ def text(value: Value) -> str:
 
 
 def _word(value: Value) -> str:
-    return " ".join(text(value).lower().split())
+    return " ".join(unicodedata.normalize("NFKC", text(value)).lower().split())
 
 
 def words(value: Value) -> tuple[str, ...]:
@@ -108,7 +110,7 @@ def name(value: Value) -> str:
     found = text(value).strip()
     if not found or found[0] in ".-" or len(found.encode(errors="replace")) > 100:
         raise ValueError("must be 1 to 100 bytes long and not start with . or -")
-    if not found.isprintable() or "/" in found:
+    if "/" in found or any(unicodedata.category(each) == "Cc" for each in found):
         raise ValueError("becomes a folder's name, so it cannot hold / or control characters")
     return found
 
@@ -157,8 +159,13 @@ def redundancy(value: Value) -> object:
 def durable(value: Value) -> str:
     if _word(value) == "auto" or _word(value) in _OFF:
         return "auto" if _word(value) == "auto" else "none"
-    if "://" in text(value):
-        raise ValueError("expected a directory or `none`")
+    if url := re.fullmatch(r"(\w+)://(.*)", text(value).strip()):
+        scheme = url[1].lower()
+        if scheme == "file":
+            return path(Value(url[2], value.line))
+        if scheme not in ("s3", "gs", "az") or not re.fullmatch(r"[\w.-]+(/[^?#]*)?", url[2]):
+            raise ValueError("expected a directory, none, or s3://, gs:// or az:// with BUCKET/PREFIX")
+        return f"{scheme}://{url[2].rstrip('/')}"
     return path(value)
 
 
@@ -176,6 +183,28 @@ def hang_timeout(value: Value) -> object:
 
 def exit_codes(value: Value) -> tuple[int, ...]:
     return tuple(_whole_number(code, 1, 255) for code in " ".join(words(value)).replace(",", " ").split())
+
+
+def own_files(value: Value) -> str:
+    pattern = PurePath(text(value).strip())
+    if pattern.is_absolute() or ".." in pattern.parts or not pattern.parts or "**" in pattern.parts:
+        raise ValueError("expected a glob within workdir, without **, such as out/checkpoint-*")
+    return str(pattern)
+
+
+def save_signal(value: Value) -> str:
+    word = text(value).strip().upper()
+    for each in signal.Signals:
+        if word in (each.name, each.name[3:], str(each.value)) and each.name not in ("SIGKILL", "SIGSTOP"):
+            return each.name
+    raise ValueError(f"{text(value)!r} is no signal that a program can catch. Write it like USR1")
+
+
+def modules(value: Value) -> tuple[str, ...]:
+    found = tuple(" ".join(words(value)).replace(",", " ").split())
+    if wrong := [each for each in found if not all(part.isidentifier() for part in each.split("."))]:
+        raise ValueError(f"{wrong[0]!r} is not a module's name, such as torch._dynamo")
+    return found
 
 
 KEYS: dict[str, Reader] = {
@@ -204,6 +233,8 @@ KEYS: dict[str, Reader] = {
     "checkpoint.durable_every": duration(),
     "checkpoint.keep": count(1),
     "checkpoint.keep_every": optional(duration(1)),
+    "checkpoint.files": optional(own_files),
+    "checkpoint.signal": optional(save_signal),
     "restart.max_failures": count(0),
     "restart.max_interruptions": count(0),
     "restart.fatal_exit_codes": optional(exit_codes, ()),
@@ -211,6 +242,7 @@ KEYS: dict[str, Reader] = {
     "restart.stop_grace": duration(),
     "restart.repair_timeout": duration(),
     "restart.hang_timeout": hang_timeout,
+    "restart.preload": optional(modules, ()),
     "notices": choice("auto", "none", **dict.fromkeys(_OFF, "none")),
 }
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

@@ -1,7 +1,5 @@
 """Join a job file, options and a command into a Spec, reporting every mistake at once."""
 
-import hashlib
-import json
 import os
 import re
 import shlex
@@ -13,9 +11,9 @@ from typing import Any
 import msgspec
 
 from outlast.errors import UsageError
-from outlast.spec import document, keys
+from outlast.spec import commands, document, keys
 from outlast.spec.document import Pair, Value
-from outlast.spec.model import Spec
+from outlast.spec.model import Spec, fingerprint
 
 _LAUNCHERS = {"srun", "mpirun", "mpiexec"}
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|z|da)?sh|env|exec|julia|perl|Rscript|node")
@@ -44,6 +42,7 @@ def load(file: Path | None, overrides: Sequence[Override] = (), command: Sequenc
         where = f"{file}:1: command: missing" if file else "no command to run"
         settings.mistakes.append(f"{where}. Give one in the job file, or after --: outlast run -- COMMAND")
     settings.values.setdefault("workdir", os.path.normpath(home))
+    settings.unwrap_torchrun()
     settings.cross_check()
     if settings.mistakes:
         shown, more = settings.mistakes[:_MOST_MISTAKES], len(settings.mistakes) - _MOST_MISTAKES
@@ -52,27 +51,17 @@ def load(file: Path | None, overrides: Sequence[Override] = (), command: Sequenc
 
 
 def default_name(command: str | Sequence[str], env: dict[str, str]) -> str:
-    digest = hashlib.sha256(json.dumps([command, env], sort_keys=True).encode()).hexdigest()
-    return f"{program_name(command)}-{digest[:6]}"
+    return f"{program_name(command)}-{fingerprint(command, env)[:6]}"
 
 
 def program_name(command: str | Sequence[str]) -> str:
     """What a person would call the program: `train` for `python -u train.py`."""
-    words = [word for word in _split(command) if not word.startswith("-") and "=" not in word]
+    words = [word for word in commands.split(command) if not word.startswith("-") and "=" not in word]
     names = [Path(word).name for word in words] or ["job"]
     if len(names) > 1 and _INTERPRETER.fullmatch(names[0]) and re.fullmatch(r"[\w. -]+", names[1]):
         names = names[1:]
     stem = re.sub(r"\.(py|sh|jl|pl|R|js)$", "", names[0])
     return re.sub(r"[^\w.]+", "-", stem)[:40].strip("-.") or "job"
-
-
-def _split(command: str | Sequence[str]) -> list[str]:
-    if not isinstance(command, str):
-        return list(command)
-    try:
-        return shlex.split(command)
-    except ValueError:
-        return command.split()
 
 
 class _Settings:
@@ -136,6 +125,25 @@ class _Settings:
             found = (self.values.get(key) or {}) | found
         self.values[key] = found
 
+    def unwrap_torchrun(self) -> None:
+        """torchrun would be a second supervisor, so outlast starts the ranks that it would have."""
+        try:
+            found = commands.without_torchrun(self.values.get("command") or "")
+        except ValueError as error:
+            self._complain("command", str(error))
+            return
+        if not found:
+            return
+        self.values["command"], implied = found
+        for key, text in implied.items():
+            if key not in self.values:
+                self.read(key, Value(text, 0), self.places["command"], Path())
+            elif key != "restart.max_failures" and text.isdecimal() and int(text) != self.values[key]:
+                self._complain(key, f"is {self.values[key]}, but torchrun is given {text}")
+        self.values["launch"] = "each"
+        if (self.values.get("tasks_per_node") or 1) > 1 and "OMP_NUM_THREADS" not in os.environ:
+            self.values["env"] = {"OMP_NUM_THREADS": "1"} | (self.values.get("env") or {})
+
     def cross_check(self) -> None:
         nodes, scheme = self.values.get("nodes", 1), self.values.get("checkpoint.redundancy") or "auto"
         needed = {"auto": 1, "none": 1, "xor": 2, "partner": 2}.get(scheme) or int(scheme[3:]) + 1
@@ -143,6 +151,9 @@ class _Settings:
             self._complain("checkpoint.redundancy", f"{scheme} needs at least {needed} nodes, not {nodes}")
         if both := set(self.values.get("env") or ()) & set(self.values.get("secrets") or ()):
             self._complain("secrets", f"{min(both)} is also under env, where its value would be stored")
+        every = self.values.get("checkpoint.every")
+        if self.values.get("checkpoint.signal") and every and every.kind == "steps":
+            self._complain("checkpoint.every", "a signal can only be sent by the clock: give a duration, or auto")
         if not Path(self.values["workdir"] or ".").is_dir():
             self._complain("workdir", f"no such folder: {self.values['workdir']}")
 
@@ -153,7 +164,7 @@ class _Settings:
         command, env = self.values["command"], self.values.get("env", {})
         self.values.setdefault("name", default_name(command, env))
         if self.values.get("launch", "auto") == "auto":
-            first = next(iter(_split(command)), "")
+            first = next(iter(commands.split(command)), "")
             self.values["launch"] = "once" if Path(first).name in _LAUNCHERS else "each"
         tree: dict[str, Any] = {}
         for key, value in self.values.items():

@@ -1,6 +1,9 @@
 """A job's settings, with nothing left to interpret. The journal stores this, so fields are only ever added."""
 
+import hashlib
+import json
 import shlex
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct, field
@@ -41,10 +44,12 @@ class Checkpoint(Struct, frozen=True):
     redundancy: str = "auto"
     scratch: str | None = None
     durable: str = "auto"
-    """An absolute path, `none`, or `auto` for the job directory, wherever that has been moved."""
+    """An absolute path, a URL, `none`, or `auto` for the job directory, wherever that has been moved."""
     durable_every: float = 0
     keep: int = 3
     keep_every: float | None = None
+    files: str | None = None
+    signal: str | None = None
 
 
 class Restart(Struct, frozen=True):
@@ -55,6 +60,7 @@ class Restart(Struct, frozen=True):
     stop_grace: float = 30
     repair_timeout: float = 900
     hang_timeout: float | Literal["auto", "never"] = "auto"
+    preload: tuple[str, ...] = ()
 
 
 class Spec(Struct, frozen=True):
@@ -85,6 +91,10 @@ class Spec(Struct, frozen=True):
         return self.command if isinstance(self.command, str) else shlex.join(self.command)
 
     @property
+    def program(self) -> str:
+        return fingerprint(self.command, self.env)
+
+    @property
     def world_size(self) -> int:
         return 1 if self.launch == "once" else self.nodes * self.tasks_per_node
 
@@ -98,3 +108,7 @@ class Spec(Struct, frozen=True):
         """The ranks of the attempt's n-th node."""
         per_node = 1 if self.launch == "once" else self.tasks_per_node
         return range(position * per_node, min((position + 1) * per_node, self.world_size))
+
+
+def fingerprint(command: str | Sequence[str], env: dict[str, str]) -> str:
+    return hashlib.sha256(json.dumps([command, env], sort_keys=True).encode()).hexdigest()[:16]

@@ -1,9 +1,9 @@
 """From what every node holds to which checkpoints can be had, and how. No I/O."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from outlast.format.identity import CheckpointId, Group, Label, Piece
+from outlast.format.identity import CheckpointId, Extent, Group, Label, Piece
 from outlast.format.manifest import Manifest
 from outlast.store.stripes import Stripes
 from outlast.wire.control import Peer, RestorePlan
@@ -14,7 +14,7 @@ class Entry:
     """All that is known of one checkpoint."""
 
     checkpoint: CheckpointId
-    world_size: int
+    extent: Extent
     pieces: dict[int, Piece] = field(default_factory=dict)
     holders: dict[str, list[str]] = field(default_factory=dict)
     groups: dict[int, list[Group]] = field(default_factory=dict)
@@ -25,29 +25,29 @@ class Entry:
     def missing(self) -> list[int]:
         """The ranks whose piece is nowhere, and cannot be rebuilt."""
         if self.conflicting:
-            return list(range(self.world_size))
-        return [rank for rank in range(self.world_size) if not (self.vaults or self._in_scratch(rank))]
+            return list(self.extent.parts)
+        return [rank for rank in self.extent.parts if not (self.vaults or self._in_scratch(rank))]
 
     def is_local(self) -> bool:
         held = (piece.name in self.holders for piece in self.pieces.values())
-        return len(self.pieces) == self.world_size and all(held)
+        return len(self.pieces) == len(self.extent.parts) and all(held)
 
     def has_all_parity(self) -> bool:
         whole = {
             id(group): all(name in self.holders for name in Stripes(group).file_names())
             for group in {id(group): group for groups in self.groups.values() for group in groups}.values()
         }
-        ranks = range(self.world_size)
+        ranks = self.extent.parts
         return all(any(whole[id(group)] for group in self.groups.get(rank, ())) for rank in ranks)
 
-    def plan_for(self, ranks: Iterable[int], peers: Mapping[str, Peer], resolve: Callable[[str], str]) -> RestorePlan:
-        pieces = tuple(self.pieces[rank] for rank in ranks)
+    def plan_for(self, ranks: Collection[int], peers: Mapping[str, Peer], resolve: Callable[[str], str]) -> RestorePlan:
+        pieces = tuple(self.pieces[rank] for rank in self.extent.needed_by(ranks))
         groups = {id(group): group for piece in pieces for group in self.groups.get(piece.rank, ())}
         names = [piece.name for piece in pieces]
         names += [name for group in groups.values() for name in Stripes(group).file_names()]
         holders = {name: tuple(peers[node] for node in self.holders[name]) for name in names if name in self.holders}
         return RestorePlan(
-            self.checkpoint, self.world_size, pieces, holders, (*groups.values(),), (*map(resolve, self.vaults),)
+            self.checkpoint, self.extent, pieces, holders, (*groups.values(),), (*map(resolve, self.vaults),)
         )
 
     def _in_scratch(self, rank: int) -> bool:
@@ -74,7 +74,8 @@ def catalog(
 
     def entry_of(found: Label | Manifest) -> Entry:
         if found.checkpoint not in entries:
-            entries[found.checkpoint] = Entry(found.checkpoint, found.world_size)
+            entries[found.checkpoint] = Entry(found.checkpoint, found.extent)
+        entries[found.checkpoint].conflicting |= entries[found.checkpoint].extent != found.extent
         return entries[found.checkpoint]
 
     for node, labels in scratch.items():

@@ -6,8 +6,9 @@ only when `Progress` no longer names its checkpoint, so a newer one is whole bef
 
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from outlast.format.identity import CheckpointId, Piece
+from outlast.format.identity import CheckpointId, Extent, Piece
 from outlast.store.placement import group_positions, make_group
 from outlast.wire.control import Leadership, Level, Milestone
 from outlast.wire.team import Failure, Flush, Guard, Progress, Standing
@@ -15,6 +16,11 @@ from outlast.wire.team import Failure, Flush, Guard, Progress, Standing
 FLUSH_TRIES = 3
 """After this many failures in a row, nothing waits for durable storage any more. It is still retried."""
 _UNMATCHED_BEFORE_WARNING = 3
+
+
+class Contents(NamedTuple):
+    extent: Extent
+    pieces: tuple[Piece, ...]
 
 
 class Commit:
@@ -27,20 +33,21 @@ class Commit:
         self._sealing: CheckpointId | None = None
         self._last_tried: CheckpointId | None = None
         self._sealing_since = 0.0
-        self._pieces: tuple[Piece, ...] | None = None
+        self._sealed: Contents | None = None
         self.guards: dict[int, Guard] = {}
         self.guarded: CheckpointId | None = None
-        self._guarded_pieces: tuple[Piece, ...] = ()
+        self._guarded_contents = Contents(Extent(0), ())
         self._failure: Failure | None = None
         self._unmatched = 0
 
         self._durable = origin if lead.origin_is_durable else None
         self._flush: Flush | None = None
-        self.flush_pieces: tuple[Piece, ...] = ()
+        self.flush_contents = self._guarded_contents
         self._turns = self._flush_failures = 0
         self._flush_since = self._flush_not_before = -float("inf")
         self.to_commit: Flush | None = None
-        """Every piece is stored: write the manifest, then call `committed`."""
+        """Every node is done: write the manifest or, on `flush_error`, clear up. Then call `committed`."""
+        self.flush_error: str | None = None
 
         self.cost: float | None = None
         self.milestones: deque[Milestone] = deque(maxlen=24)
@@ -90,7 +97,7 @@ class Commit:
         self.problems.pop("durable", None)
         levels: tuple[Level, ...] = ("durable",) if self._groups else ("protected", "durable")
         for level in levels:
-            self._reach(level, checkpoint, self.flush_pieces, now, now - self._flush_since)
+            self._reach(level, checkpoint, self.flush_contents, now, now - self._flush_since)
 
     def _match(self, standings: Sequence[Standing]) -> None:
         offered = [set(standing.offers) for standing in standings if standing.offers is not None]
@@ -111,42 +118,41 @@ class Commit:
 
     def _guard(self, checkpoint: CheckpointId, standings: Sequence[Standing], now: float) -> None:
         failures = [each.failure for each in standings if each.failure and each.failure.checkpoint == checkpoint]
+        extents = {extent for each in standings if each.sealed == checkpoint for extent in each.extents}
+        if len(extents) > 1:
+            failures.append(Failure(checkpoint, "the ranks disagree on which of their state is replicated"))
         if failures:
             self._failure = failures[0]
             self.problems["scratch"] = f"step {checkpoint.step} could not be protected: {failures[0].message}"
-            self._sealing, self._pieces, self.guards = None, None, {}
+            self._sealing, self._sealed, self.guards = None, None, {}
             return
         blocked = max(standing.blocked for standing in standings)
-        if self._pieces is None and all(standing.sealed == checkpoint for standing in standings):
-            self._pieces = tuple(piece for standing in standings for piece in standing.pieces)
-            self._reach("local", checkpoint, self._pieces, now, blocked)
+        if self._sealed is None and all(standing.sealed == checkpoint for standing in standings):
+            self._sealed = Contents(extents.pop(), tuple(piece for each in standings for piece in each.pieces))
+            self._reach("local", checkpoint, self._sealed, now, blocked)
             for positions in self._groups:
                 group = make_group(self._lead.redundancy, [standings[at].pieces for at in positions])
-                guard = Guard(group, tuple(self._lead.team[at] for at in positions))
+                guard = Guard(group, tuple(self._lead.team[at] for at in positions), self._sealed.extent)
                 self.guards |= dict.fromkeys(positions, guard)
-        if self._pieces is not None and all(standings[at].guarded == checkpoint for at in self.guards):
+        if self._sealed is not None and all(standings[at].guarded == checkpoint for at in self.guards):
             if self._groups or not self._has_vault:
-                self._reach("protected", checkpoint, self._pieces, now, now - self._sealing_since)
+                self._reach("protected", checkpoint, self._sealed, now, now - self._sealing_since)
             if checkpoint != self._origin:
                 self.cost = blocked + max(0.0, now - self._sealing_since)
-            self.guarded, self._guarded_pieces = checkpoint, self._pieces
-            self._sealing, self._pieces, self.guards = None, None, {}
+            self.guarded, self._guarded_contents = checkpoint, self._sealed
+            self._sealing, self._sealed, self.guards = None, None, {}
             self.problems.pop("scratch", None)
 
     def _advance_flush(self, standings: Sequence[Standing], now: float, hurry: bool) -> None:
         if self._flush and not self.to_commit and all(each.flushed == self._flush for each in standings):
-            if error := next((each.flush_error for each in standings if each.flush_error), None):
-                self.committed(now, error)
-            else:
-                self.to_commit = self._flush
+            self.flush_error = next((each.flush_error for each in standings if each.flush_error), None)
+            self.to_commit = self._flush
         rested = hurry or self._flush_failures or now >= self._flush_since + self._lead.durable_every
         behind = self.guarded != self._durable
         if self.guarded and behind and not self._flush and rested and now >= self._flush_not_before:
             self._turns += 1
-            self._flush, self.flush_pieces = Flush(self.guarded, self._turns), self._guarded_pieces
-            self._flush_since = now
+            self.flush_contents, self._flush_since = self._guarded_contents, now
+            self._flush = Flush(self.guarded, self.flush_contents.extent, self._turns)
 
-    def _reach(
-        self, level: Level, checkpoint: CheckpointId, pieces: Sequence[Piece], now: float, seconds: float
-    ) -> None:
-        self.milestones.append(Milestone(level, checkpoint, now, sum(piece.size for piece in pieces), seconds))
+    def _reach(self, level: Level, checkpoint: CheckpointId, contents: Contents, now: float, seconds: float) -> None:
+        self.milestones.append(Milestone(level, checkpoint, now, sum(piece.size for piece in contents.pieces), seconds))

@@ -30,6 +30,10 @@ class Storage(Protocol):
 
 
 def open_storage(location: str) -> Storage:
+    if "://" in location:
+        from outlast.store.objects import ObjectStorage
+
+        return ObjectStorage(location)
     return DirectoryStorage(Path(location))
 
 
@@ -57,7 +61,7 @@ class DirectoryStorage:
                 yield buffer[: file.readinto(buffer[: length - start])]
 
     def folders(self) -> list[str]:
-        return disk.names_in(self._root)
+        return [name for name in disk.names_in(self._root) if (self._root / name).is_dir()]
 
     def delete(self, key: str) -> None:
         try:

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from outlast.errors import CheckpointError, DamagedError, explain
 from outlast.format import files
-from outlast.format.identity import CheckpointId, Label, Parity, Piece, blocks_in, parity_name, piece_name
+from outlast.format.identity import CheckpointId, Extent, Label, Parity, Piece, blocks_in, parity_name, piece_name
 from outlast.store.parity import evaluate
 from outlast.store.shelf import PARITY_SLOTS, Slots
 from outlast.store.stripes import Run, Stripes
@@ -36,21 +36,21 @@ class Transfers:
         self._node, self._slots, self._network = node, slots, network
         self._shelf = slots.shelf
 
-    def seal_state(self, slot: Path, size: int, checkpoint: CheckpointId, rank: int, world_size: int) -> Piece:
+    def seal_state(self, slot: Path, size: int, checkpoint: CheckpointId, rank: int, extent: Extent) -> Piece:
         with self._slots.filling(slot) as filling:
             filling.adopt(size)
             piece = Piece(rank, "state", size, filling.digest)
-            filling.shelve(Label(self._shelf.job, checkpoint, world_size, piece))
+            filling.shelve(Label(self._shelf.job, checkpoint, extent, piece))
         return piece
 
-    def seal_files(self, slot: Path, folder: Path, checkpoint: CheckpointId, rank: int, world_size: int) -> Piece:
+    def seal_files(self, slot: Path, folder: Path, checkpoint: CheckpointId, rank: int, extent: Extent) -> Piece:
         with self._slots.filling(slot) as filling:
             filling.extend(self._while_wanted(files.pack(folder)))
             piece = Piece(rank, "files", filling.size, filling.digest)
-            filling.shelve(Label(self._shelf.job, checkpoint, world_size, piece))
+            filling.shelve(Label(self._shelf.job, checkpoint, extent, piece))
         return piece
 
-    def keep_parity(self, checkpoint: CheckpointId, world_size: int, guard: Guard) -> None:
+    def keep_parity(self, checkpoint: CheckpointId, guard: Guard) -> None:
         def read(run: Run, blocks: range) -> Iterator[memoryview]:
             return self._read(guard.peers[run.member], checkpoint, run, blocks)
 
@@ -63,7 +63,7 @@ class Transfers:
             with self._slots.filling(slot) as filling:
                 filling.extend(evaluate([stripes.encoding(stripe, index)], read))
                 parity = Parity(guard.group, stripe, index, filling.size, filling.digest)
-                filling.shelve(Label(self._shelf.job, checkpoint, world_size, parity=parity))
+                filling.shelve(Label(self._shelf.job, checkpoint, guard.extent, parity=parity))
 
     def flush(self, checkpoint: CheckpointId, ranks: Iterable[int], vault: Vault) -> None:
         for rank in ranks:
@@ -80,10 +80,10 @@ class Transfers:
             with suppress(_WayFailed), self._slots.filling(self._slots.take_new(piece.name)) as filling:
                 filling.extend(self._while_wanted(blocks))
                 if (filling.size, filling.digest) == (piece.size, piece.digest):
-                    filling.shelve(Label(self._shelf.job, plan.checkpoint, plan.world_size, piece))
+                    filling.shelve(Label(self._shelf.job, plan.checkpoint, plan.extent, piece))
                     return source
                 troubles.append(f"what came from {source} fails its hash")
-        raise DamagedError(f"rank {piece.rank}'s piece cannot be had ({'; '.join(troubles)})")
+        raise DamagedError(f"{piece.name} cannot be had ({'; '.join(troubles)})")
 
     def _ways_to(
         self, piece: Piece, plan: RestorePlan, holders: dict[str, list[Peer]], troubles: list[str]

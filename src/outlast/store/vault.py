@@ -1,23 +1,43 @@
 """A job's checkpoints in durable storage. Pieces go first and the manifest last; deletion runs the other way."""
 
+import re
+import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
+from pathlib import Path
+from typing import Self
 
 from outlast.errors import CheckpointError, DamagedError
 from outlast.format import manifest as manifests
 from outlast.format.identity import CheckpointId, Piece
 from outlast.format.manifest import Manifest
-from outlast.format.sealed import Seal, hash_block, read_seal, trailer
+from outlast.format.sealed import Seal, SealedFile, hash_block, read_seal, trailer
 from outlast.store.storage import open_storage
 from outlast.wire.control import Retention
 
 _MANIFEST = "manifest.json"
+_JOB_ID = re.compile("[0-9a-f]{16}")
 
 
 class Vault:
     def __init__(self, location: str, job: str) -> None:
-        self.location, self.job = location, job
+        self.address, self.job = location, job
+        self.location = location.partition("?")[0] if "://" in location else location
+        """For messages: without the settings that a URL may carry."""
         self._storage = open_storage(location)
+
+    @classmethod
+    def at(cls, location: str) -> Self | None:
+        """The vault whose checkpoints lie right there, whichever job it belongs to."""
+        unknown = cls(location, "")
+        for checkpoint in reversed(unknown._checkpoints()):
+            with suppress(FileNotFoundError, DamagedError):
+                return cls(location, unknown._manifest(checkpoint).job)
+        return None
+
+    def folders(self) -> list[str]:
+        return self._storage.folders()
 
     def probe(self, node: str) -> None:
         """Prove that this node can write here."""
@@ -34,7 +54,7 @@ class Vault:
                 self._storage.size(f"{manifest.checkpoint}/{piece.name}")
             except FileNotFoundError:
                 raise CheckpointError(
-                    f"rank {piece.rank} wrote its piece to {self.location}, but rank 0's node cannot see it: "
+                    f"{piece.name} was written to {self.location}, but rank 0's node cannot see it: "
                     "checkpoint.durable must be shared by all nodes"
                 ) from None
         self._storage.write(f"{manifest.checkpoint}/{_MANIFEST}", [manifests.encode(manifest)])
@@ -43,12 +63,10 @@ class Vault:
         """The manifests, oldest first, and what is wrong with those that cannot be read."""
         found, damage = [], {}
         for checkpoint in self._checkpoints():
-            key = f"{checkpoint}/{_MANIFEST}"
             try:
-                data = self._storage.read(key, 0, self._storage.size(key))
-                manifest = manifests.decode(data, f"{self.location}/{key}")
+                manifest = self._manifest(checkpoint)
                 if (manifest.job, manifest.checkpoint) != (self.job, checkpoint):
-                    raise DamagedError(f"{self.location}/{key} belongs to another checkpoint")
+                    raise DamagedError(f"the manifest in {self.location}/{checkpoint} belongs to another checkpoint")
                 found.append(manifest)
             except FileNotFoundError:
                 continue
@@ -71,6 +89,25 @@ class Vault:
             seal.check(number, hash_block(block))
             yield block
 
+    @contextmanager
+    def opened(self, checkpoint: CheckpointId, piece: Piece) -> Iterator[SealedFile]:
+        """As a file on this machine: itself, or a temporary download."""
+        seal = self.seal_of(checkpoint, piece)
+        with ExitStack() as stack:
+            root = self.location
+            if "://" in root:
+                root = stack.enter_context(tempfile.TemporaryDirectory())
+                Vault(root, self.job).put(seal, self.blocks(seal))
+            yield stack.enter_context(SealedFile(Path(root, str(checkpoint), piece.name)))
+
+    def abandon(self, checkpoint: CheckpointId) -> None:
+        """Free the room that a failed flush took, unless the checkpoint turns out to be whole."""
+        with suppress(OSError):
+            try:
+                self._storage.size(f"{checkpoint}/{_MANIFEST}")
+            except FileNotFoundError:
+                self._storage.delete_folder(str(checkpoint))
+
     def prune(self, newest: CheckpointId, retention: Retention) -> None:
         """Delete what `newest`, just committed, makes surplus. Only whole checkpoints count as kept."""
 
@@ -87,5 +124,21 @@ class Vault:
                 self._storage.delete(f"{checkpoint}/{_MANIFEST}")
                 self._storage.delete_folder(str(checkpoint))
 
+    def _manifest(self, checkpoint: CheckpointId) -> Manifest:
+        key = f"{checkpoint}/{_MANIFEST}"
+        return manifests.decode(self._storage.read(key, 0, self._storage.size(key)), f"{self.location}/{key}")
+
     def _checkpoints(self) -> list[CheckpointId]:
         return sorted(filter(None, map(CheckpointId.parse, self._storage.folders())))
+
+
+def newest_run(location: str) -> Vault | None:
+    """Of the runs that jobs of one name have left, each in a folder named by its id, the last to save."""
+    base, mark, settings = location.partition("?") if "://" in location else (location, "", "")
+    runs = []
+    for job in filter(_JOB_ID.fullmatch, open_storage(location).folders()):
+        vault = Vault(f"{base.rstrip('/')}/{job}{mark}{settings}", job)
+        found, damage = vault.survey()
+        if found or damage:
+            runs.append((max((manifest.time for manifest in found), default=0), vault))
+    return max(runs, key=lambda run: run[0])[1] if runs else None

@@ -9,7 +9,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from outlast.format.identity import CheckpointId, Group, Label, Piece, Span
+from outlast.format.identity import CheckpointId, Extent, Group, Label, Piece, Span
 from outlast.format.manifest import Manifest
 
 Level = Literal["local", "protected", "durable"]
@@ -55,7 +55,7 @@ class RestorePlan(Struct, frozen=True):
     """Every way to the pieces that one node needs."""
 
     checkpoint: CheckpointId
-    world_size: int
+    extent: Extent
     pieces: tuple[Piece, ...]
     holders: dict[str, tuple[Peer, ...]]
     groups: tuple[Group, ...]
@@ -88,6 +88,23 @@ class Leadership(Struct, frozen=True):
     origin_is_durable: bool
     hang_timeout: float | Literal["auto", "never"]
     hangs_so_far: int
+    program: str
+
+
+class OwnFiles(Struct, frozen=True):
+    """For a program that writes checkpoints by itself."""
+
+    pattern: str
+    unfinished_after: float | None
+    """With no checkpoint to restore, matches written since this time are an earlier attempt's leavings."""
+
+
+class Standby(Struct, frozen=True):
+    """Interpreters to hold ready, with modules already imported."""
+
+    command: Command
+    modules: tuple[str, ...]
+    count: int
 
 
 class Assignment(Struct, frozen=True):
@@ -105,6 +122,8 @@ class Assignment(Struct, frozen=True):
     keep: tuple[CheckpointId, ...]
     """Never recycled from scratch during this attempt."""
     leadership: Leadership | None
+    own_files: OwnFiles | None = None
+    save_signal: int | None = None
     stall_after: int | None = None
     """For drills: no save past this step gets a slot, so the job is sure to be there for its fault."""
 
@@ -133,6 +152,7 @@ class Order(Struct, frozen=True):
     """Between SIGTERM and SIGKILL."""
     survey: Survey | None = None
     startup: Command | None = None
+    standby: Standby | None = None
     obsolete_before: CheckpointId | None = None
     """For a node outside the attempt: what it holds of earlier checkpoints is of no more use."""
 
@@ -192,5 +212,6 @@ class Report(Struct, frozen=True):
     scratch: str
     ready: bool = False
     startup_error: str | None = None
+    standby_error: str | None = None
     stock: Stock | None = None
     attempt: AttemptReport | None = None

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from outlast.format.identity import CheckpointId, Group, Piece
+from outlast.format.identity import CheckpointId, Extent, Group, Piece
 from outlast.wire.control import Peer
 
 
@@ -13,6 +13,7 @@ class Failure(Struct, frozen=True):
 
 class Flush(Struct, frozen=True):
     checkpoint: CheckpointId
+    extent: Extent
     turn: int
     """Rises with every try, so that a node can tell a retry from a repeated message."""
 
@@ -50,6 +51,7 @@ class Guard(Struct, frozen=True):
 
     group: Group
     peers: tuple[Peer, ...]
+    extent: Extent
 
 
 class Directive(Struct, frozen=True):
@@ -72,8 +74,8 @@ class Pulse(Struct, frozen=True):
     waiting_rank: int | None = None
     frozen_rank: int | None = None
     frozen_for: float = 0
-    stray: str | None = None
-    """Something in a save folder that is not named as the file protocol asks."""
+    complaint: str | None = None
+    """About files that look like a save, but are not taken as one."""
 
 
 class Standing(Struct, frozen=True):
@@ -88,6 +90,8 @@ class Standing(Struct, frozen=True):
     blocked: float = 0
     sealed: CheckpointId | None = None
     pieces: tuple[Piece, ...] = ()
+    extents: tuple[Extent, ...] = ()
+    """What this node's ranks take `sealed` to consist of. All must agree."""
     guarded: CheckpointId | None = None
     failure: Failure | None = None
     flushed: Flush | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from outlast.format.identity import Label
+from outlast.format.identity import Extent, Label
 
 FOLDER_VARIABLE = "OUTLAST_RANK_DIR"
 PROTOCOL = 1
@@ -19,16 +19,25 @@ class Hello(Struct, frozen=True, tag=True):
 
 
 class Claim(Struct, frozen=True, tag=True):
-    """Answered with a slot's path, once one is free."""
+    """Answered with a slot for each part, once they are free. A part is the rank, or SHARED."""
 
     step: int
+    parts: tuple[int, ...]
+
+
+class Part(Struct, frozen=True):
+    rank: int
+    path: str
+    size: int | None = None
+    """Of what was written into a slot. None for a folder of files, which is the agent's from then on."""
 
 
 class Offer(Struct, frozen=True, tag=True):
-    """The claimed slot is filled. After a last save there is no answer."""
+    """One rank's save. After a last save for a stop there is no answer."""
 
     step: int
-    size: int
+    extent: Extent
+    parts: tuple[Part, ...]
     blocked: float
 
 
@@ -48,8 +57,9 @@ WorkerRequest = Hello | Claim | Offer | Wait | Busy | Poll
 
 
 class Reply(Struct, frozen=True):
-    path: str | None = None
-    label: Label | None = None
+    paths: tuple[str, ...] = ()
+    labels: tuple[Label, ...] = ()
+    """In answer to Hello: of the pieces to restore from, which lie at `paths`."""
     error: str | None = None
     unprotected: str | None = None
     """Why a wait ended without protection, when no fault of this rank's save is to blame."""

@@ -1,0 +1,45 @@
+"""Run by the job's own Python: import modules now, and become the job when told to.
+
+    standby.py DESCRIPTOR MODULE,... ARGUMENT...
+
+The arguments are those that followed the interpreter's options. The descriptor gives the rank's environment
+and log files as JSON. This uses the standard library alone, and syntax that an older Python can read.
+"""
+
+import importlib
+import json
+import os
+import runpy
+import sys
+
+
+def main() -> None:
+    descriptor, modules, *arguments = sys.argv[1:]
+    mode = arguments[0] if arguments[0] in ("-m", "-c") else None
+    sys.argv = [mode, *arguments[2:]] if mode else arguments
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        script_folder = os.path.dirname(os.path.realpath(arguments[0]))  # noqa: PTH120
+        sys.path[0] = {"-m": os.getcwd(), "-c": "", None: script_folder}[mode]  # noqa: PTH109
+    for module in modules.split(","):
+        importlib.import_module(module)
+
+    with os.fdopen(int(descriptor), "rb") as orders:
+        order = json.loads(orders.read() or sys.exit())
+    os.environ.update(order["env"])
+    for stream, path in zip((sys.stdout, sys.stderr), order["logs"]):  # noqa: B905
+        stream.flush()
+        log = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+        os.dup2(log, stream.fileno())
+        os.close(log)
+    importlib.invalidate_caches()
+    if mode == "-m":
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif mode == "-c":
+        sys.modules["__main__"] = program = type(sys)("__main__")
+        exec(compile(arguments[1], "<string>", "exec"), vars(program))
+    else:
+        runpy.run_path(arguments[0], run_name="__main__")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""A Checkpointer with no agent: one process, saving straight to durable storage in the background."""
+
+import os
+import time
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from outlast import disk
+from outlast.client import decode
+from outlast.client.slots import Snapshot
+from outlast.errors import CheckpointError, DamagedError, explain
+from outlast.format.identity import BLOCK, CheckpointId, Extent, Piece, Span
+from outlast.format.manifest import Manifest
+from outlast.format.sealed import Seal, digest_of, hash_block
+from outlast.spec.model import Every
+from outlast.store.vault import Vault
+from outlast.wire.control import Retention
+
+
+class Alone:
+    rank, world_size = 0, 1
+
+    def __init__(self, location: str, every: Every, keep: int) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise CheckpointError(
+                "ranks can agree on a checkpoint only under outlast: use `outlast run -- torchrun ...`"
+            )
+        self.every_steps = int(every.amount) if every.kind == "steps" else 0
+        self._interval = every.amount if every.kind == "time" else float("inf")
+        self._due_at, self._keep = time.monotonic() + self._interval, keep
+        self._lock: int | None = None
+        try:
+            if "://" not in location:
+                location = self._claim(Path(location).absolute())
+            self._vault = Vault.at(location) or Vault(location, os.urandom(8).hex())
+            self._found, self._passed_over = self._vault.survey()
+            self._vault.probe("alone")
+        except OSError as error:
+            self._unlock()
+            raise CheckpointError(f"cannot keep checkpoints in {location}. {explain(error)}") from None
+        known = [*self._passed_over, *(manifest.checkpoint for manifest in self._found)]
+        self.saved_step = max(known).step if known else None
+        self._last = CheckpointId(max(known).attempt + 1 if known else 1, 0, 0)
+        self._buffer = np.empty(0, np.uint8)
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[None] | None = None
+
+    def restore(self, state: Any, *, strict: bool) -> tuple[int, Any]:
+        for manifest in reversed(self._found):
+            if not manifest.extent.fits(1):
+                raise CheckpointError(f"step {manifest.checkpoint.step} was saved by {manifest.extent.ranks} ranks")
+            try:
+                with ExitStack() as stack:
+                    sources = [
+                        stack.enter_context(self._vault.opened(manifest.checkpoint, each)) for each in manifest.pieces
+                    ]
+                    state = decode.restore(sources, state, strict=strict)
+            except DamagedError as error:
+                self._passed_over[manifest.checkpoint] = str(error)
+                continue
+            for checkpoint, reason in self._passed_over.items():
+                if checkpoint > manifest.checkpoint:
+                    warnings.warn(f"outlast: passing over step {checkpoint.step}: {reason}", RuntimeWarning, 3)
+            return manifest.checkpoint.step, state
+        reasons = "; ".join(f"step {checkpoint.step}: {reason}" for checkpoint, reason in self._passed_over.items())
+        raise DamagedError(
+            f"no checkpoint in {self._vault.location} is usable ({reasons}). Move it away to start over."
+        )
+
+    def called_for(self, step: int) -> bool:
+        if self._writing and self._writing.done():
+            self.wait()
+        if (now := time.monotonic()) < self._due_at:
+            return False
+        self._due_at = now + self._interval
+        return True
+
+    def save(self, step: int, extent: Extent, snapshots: dict[int, Snapshot], started: float) -> None:
+        self.wait()
+        if len(self._buffer) < (size := sum(each.size for each in snapshots.values())):
+            self._buffer = np.empty(size, np.uint8)
+        contents, rest = {}, self._buffer.data
+        for part, snapshot in snapshots.items():
+            contents[part], rest = rest[: snapshot.size], rest[snapshot.size :]
+            snapshot.copy_into(contents[part])
+        self._last = self._last.next_save(step)
+        self._writing = self._thread.submit(self._write, self._last, extent, contents)
+        self._due_at = time.monotonic() + self._interval
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        try:
+            if writing:
+                writing.result()
+        except OSError as error:
+            raise CheckpointError(f"step {self._last.step} was not saved: {explain(error)}") from None
+
+    def busy(self, seconds: float) -> None:
+        """Nobody is watching for hangs."""
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._unlock()
+
+    def _write(self, checkpoint: CheckpointId, extent: Extent, contents: dict[int, memoryview]) -> None:
+        blocks = {part: [data[at : at + BLOCK] for at in range(0, len(data), BLOCK)] for part, data in contents.items()}
+        hashes = {part: b"".join(map(hash_block, each)) for part, each in blocks.items()}
+        pieces = tuple(Piece(part, "state", len(data), digest_of(hashes[part])) for part, data in contents.items())
+        manifest = Manifest(self._vault.job, checkpoint, extent, time.time(), pieces)
+        try:
+            for piece in pieces:
+                self._vault.put(Seal(manifest.label_of(piece), hashes[piece.rank]), blocks[piece.rank])
+        except OSError:
+            self._vault.abandon(checkpoint)
+            raise
+        self._vault.commit(manifest)
+        self._vault.prune(
+            checkpoint, Retention(self._keep, None, tuple(Span(each, each) for each in self._passed_over))
+        )
+
+    def _claim(self, folder: Path) -> str:
+        disk.make_directory(folder)
+        self._lock = os.open(folder, os.O_RDONLY)
+        if not disk.lock(self._lock):
+            self._unlock()
+            raise CheckpointError(f"another Checkpointer is using {folder}")
+        return str(folder)
+
+    def _unlock(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+
+class Nowhere:
+    """Lets a script that is written for outlast be tried under plain Python."""
+
+    every_steps, saved_step = 0, None
+
+    def __init__(self) -> None:
+        self.rank, self.world_size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        message = "outlast: nothing is being checkpointed. Use `outlast run -- COMMAND`, or Checkpointer(directory)."
+        warnings.warn(message, RuntimeWarning, 3)
+
+    def restore(self, state: Any, *, strict: bool) -> tuple[int, Any]:
+        return 0, state
+
+    def called_for(self, step: int) -> bool:
+        return False
+
+    def save(self, *_: object, **__: object) -> None:
+        pass
+
+    wait = busy = close = save

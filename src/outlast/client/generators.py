@@ -1,0 +1,72 @@
+"""Random generators, none of which has a state_dict."""
+
+import random
+import sys
+from typing import Any
+
+import numpy as np
+
+from outlast.errors import StateMismatchError
+
+KINDS = {"generator": np.random.Generator, "random_state": np.random.RandomState, "random": random.Random}
+
+
+def tag_of(value: object) -> str | None:
+    return next((tag for tag, kind in KINDS.items() if isinstance(value, kind)), None)
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    # What `spawn` will give next depends on the seed sequence, which the bit generator's state leaves out.
+    return {"state": generator.bit_generator.state, "seeds": getattr(generator.bit_generator.seed_seq, "state", None)}
+
+
+def set_state(generator: Any, saved: Any, path: str) -> None:
+    try:
+        if isinstance(generator, random.Random):
+            generator.setstate(saved)
+        elif isinstance(generator, np.random.RandomState):
+            generator.set_state(saved)
+        else:
+            generator.bit_generator.state = saved["state"]
+            if (seeds := saved["seeds"]) and isinstance(generator.bit_generator.seed_seq, np.random.SeedSequence):
+                np.random.SeedSequence.__init__(generator.bit_generator.seed_seq, **seeds)
+    except ValueError as error:
+        raise StateMismatchError(f"{path} is another kind of generator than the one saved: {error}") from None
+
+
+def create(tag: str, saved: Any) -> Any:
+    if tag == "random":
+        generator: Any = random.Random()
+    else:
+        name = (saved["state"] if tag == "generator" else saved)["bit_generator"]
+        generator = KINDS[tag]({kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}[name]())
+    set_state(generator, saved, "")
+    return generator
+
+
+class _GlobalGenerators:
+    def state_dict(self) -> dict[str, Any]:
+        state = {"python": random.getstate(), "numpy": np.random.get_state(legacy=False)}
+        if torch := sys.modules.get("torch"):
+            state["torch"] = torch.get_rng_state()
+            if torch.cuda.is_initialized():
+                state["cuda"] = torch.cuda.get_rng_state_all()
+        return state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        if "torch" in state:
+            torch = sys.modules["torch"]
+            torch.set_rng_state(state["torch"])
+            if "cuda" in state:
+                torch.cuda.set_rng_state_all(state["cuda"][: torch.cuda.device_count()])
+
+
+def rng() -> Any:
+    """Put this in the state to save the global generators of Python, NumPy and, if it is in use, PyTorch."""
+    return _GlobalGenerators()

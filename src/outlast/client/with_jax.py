@@ -1,0 +1,107 @@
+"""JAX's arrays, typed keys and pytrees. A rank saves each distinct shard that it can address, once."""
+
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from outlast.client import shards
+from outlast.client.decode import Decoder
+from outlast.client.encode import Encoder, copy_array
+from outlast.client.frameworks import Build, require_same, require_tag
+from outlast.errors import CheckpointError
+
+
+def has_identity(value: Any) -> bool:
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct) or _is_custom_node(value)
+
+
+def encode(encoder: Encoder, value: Any, path: str, depth: int) -> list[Any] | None:
+    if _is_custom_node(value):
+        children, _ = _children(value)
+        return ["pytree", [[key, encoder.encode(child, f"{path}.{key}", depth)] for key, child in children.items()]]
+    if not isinstance(value, jax.Array):
+        return None
+    if value.is_deleted():
+        raise CheckpointError(f"{path} was donated to a step, and is gone. Put the step's result into the state.")
+    if encoder.replicated and not (value.is_fully_addressable or value.is_fully_replicated):
+        raise CheckpointError(f"{path} is sharded across ranks, so it cannot be among the replicated keys")
+    encoder.immutables.append(value)
+    array = jax.random.key_data(value) if _is_key(value) else value
+    stored = []
+    for region, data in {_region(each.index, array.shape): each.data for each in array.addressable_shards}.items():
+        data.copy_to_host_async()
+        stored.append([region, encoder.store(data.nbytes, partial(_copy_out, data))])
+    key = str(jax.random.key_impl(value)) if _is_key(value) else None
+    facts = {"dtype": array.dtype.name, "itemsize": array.dtype.itemsize, "shape": list(array.shape)}
+    return ["jax", stored, facts | {"key": key, "weak": array.weak_type}]
+
+
+def into(decoder: Decoder, template: Any, node: Any, path: str) -> Build | None:
+    if _is_custom_node(template):
+        require_tag(template, node, path, "pytree")
+        children, structure = _children(template)
+        decoder.require_keys(children, saved := decoder.pairs(node), path)
+        builds = {key: decoder.into(children[key], item, f"{path}.{key}") for key, item in saved.items()}
+        return lambda: structure.unflatten([builds[key]() if key in builds else children[key] for key in children])
+    if not isinstance(template, jax.Array | jax.ShapeDtypeStruct):
+        return None
+    require_tag(template, node, path, "jax")
+    facts = node[2]
+    saved_as = jax.eval_shape(partial(_finish, facts), jax.ShapeDtypeStruct(facts["shape"], jnp.dtype(facts["dtype"])))
+    require_same("shape", template.shape, saved_as.shape, path)
+    require_same("dtype", str(template.dtype), str(saved_as.dtype) if facts["key"] else facts["dtype"], path)
+    # An array that was never placed must stay free to move to wherever it is used.
+    if template.sharding is None or not getattr(template, "committed", True):
+        return fresh(decoder, node, path)
+    shape, dtype = tuple(facts["shape"]), jnp.dtype(facts["dtype"])
+    for index in template.sharding.addressable_devices_indices_map(shape).values():
+        shards.require_covered(node[1], _region(index, shape), path)
+
+    def part(index: Any) -> Any:
+        return shards.assemble(decoder, node[1], dtype, _region(index, shape))
+
+    return lambda: _finish(facts, jax.make_array_from_callback(shape, template.sharding, part))
+
+
+def fresh(decoder: Decoder, node: Any, path: str = "a JAX array") -> Build:
+    facts, whole = node[2], [(0, size) for size in node[2]["shape"]]
+    dtype = jnp.dtype(facts["dtype"])
+    shards.require_covered(node[1], whole, path)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise CheckpointError(f"{path} was saved as {dtype}, which JAX would cut short: turn on jax_enable_x64")
+    return lambda: _finish(facts, jax.device_put(shards.assemble(decoder, node[1], dtype, whole)))
+
+
+def _copy_out(data: Any, target: memoryview) -> None:
+    copy_array(np.asarray(data), target)
+
+
+def _finish(facts: dict[str, Any], array: Any) -> Any:
+    if facts["key"]:
+        return jax.random.wrap_key_data(array, impl=facts["key"])
+    if not facts["weak"]:
+        return array
+    # Weakness decides the dtype of later arithmetic. Only an operation on a weak array gives one.
+    weak = jnp.full(array.shape, np.zeros((), array.dtype).item()).at[...].set(array)
+    return jax.device_put(weak, array.sharding) if not isinstance(array, jax.core.Tracer) and array.committed else weak
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _region(index: Any, shape: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+    return tuple(part.indices(size)[:2] for part, size in zip(index, shape, strict=True))
+
+
+def _is_custom_node(value: Any) -> bool:
+    builtin = value is None or isinstance(value, dict | list | tuple)
+    return not builtin and not jax.tree_util.all_leaves([value])
+
+
+def _children(node: Any) -> tuple[dict[str, Any], Any]:
+    pairs, structure = jax.tree_util.tree_flatten_with_path(node, is_leaf=lambda each: each is not node)
+    return {jax.tree_util.keystr(key).removeprefix("."): child for key, child in pairs}, structure

@@ -1,0 +1,1 @@
+"""Getting at a checkpoint from outside the job."""

@@ -1,0 +1,161 @@
+"""A checkpoint as plain files. It needs neither PyTorch nor JAX, and holds one array in memory at most."""
+
+import json
+import math
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from outlast import disk
+from outlast.client import shards
+from outlast.client.decode import Decoder
+from outlast.client.frameworks import tag_of
+from outlast.control.sources import Source
+from outlast.errors import UsageError
+from outlast.format import files
+from outlast.reading.read import open_piece
+from outlast.store.catalog import Entry
+
+Format = Literal["npz", "safetensors"]
+_SAFETENSORS = {
+    **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+}
+
+
+class _Array(NamedTuple):
+    dtype: Any
+    """NumPy's, or the name of one that NumPy lacks."""
+    itemsize: int
+    shape: list[int]
+    load: Callable[[Any], NDArray[Any]]
+    """Takes a dtype of that item size."""
+    of_a_framework: bool = False
+
+
+def export(source: Source, entry: Entry, folder: Path, kind: Format | None) -> list[Path]:
+    """One file of arrays and one of other values for each piece; a program's own files as a folder."""
+    if disk.names_in(folder):
+        raise UsageError(f"{folder} is not empty. Name another folder with --output.")
+    draft, written = folder.with_name(f".{folder.name}.tmp"), []
+    disk.remove_tree(draft)
+    draft.mkdir(parents=True)
+    try:
+        for piece in (entry.pieces[part] for part in entry.extent.parts):
+            stem = piece.name.removesuffix(".piece")
+            with open_piece(source, entry, piece, draft) as opened:
+                if piece.kind == "files":
+                    files.unpack(opened, draft / stem)
+                    written.append(stem)
+                else:
+                    written += _export_state(Decoder(opened), draft / stem, kind, entry.checkpoint.step)
+        draft.replace(folder)
+    finally:
+        disk.remove_tree(draft)
+    return [folder / name for name in written]
+
+
+def _export_state(decoder: Decoder, stem: Path, kind: Format | None, step: int) -> list[str]:
+    leaves: dict[str, Any] = {}
+    for name, leaf in _leaves(decoder, decoder.index, ()):
+        while name in leaves:
+            name += "_"
+        leaves[name] = leaf
+    arrays = {name: leaf for name, leaf in leaves.items() if isinstance(leaf, _Array)}
+    values = {name: leaf for name, leaf in leaves.items() if name not in arrays}
+    kind = kind or ("safetensors" if any(each.of_a_framework for each in arrays.values()) else "npz")
+    with stem.with_suffix(f".{kind}").open("wb") as file:
+        (_write_npz if kind == "npz" else _write_safetensors)(file, arrays)
+    stem.with_suffix(".json").write_text(
+        json.dumps({"schema": 1, "step": step, "values": values}, indent=1, default=repr)
+    )
+    return [f"{stem.name}.{kind}", f"{stem.name}.json"]
+
+
+def _leaves(decoder: Decoder, node: Any, path: tuple[object, ...]) -> Iterator[tuple[str, Any]]:
+    tag, name = tag_of(node) if isinstance(node, list) else None, ".".join(map(str, path)) or "state"
+    if tag in ("dict", "ordered", "counter", "pytree"):
+        for key, item in decoder.pairs(node).items():
+            yield from _leaves(decoder, item, (*path, key))
+    elif tag in ("list", "tuple", "named", "deque") and any(isinstance(item, list) for item in node[1]):
+        for key, item in zip(node[2] if tag == "named" else range(len(node[1])), node[1], strict=True):
+            yield from _leaves(decoder, item, (*path, key))
+    elif tag in ("object", "dtensor", "torch_generator", "generator", "random_state", "random"):
+        yield from _leaves(decoder, node[1], path)
+        if tag == "dtensor":
+            yield f"{name}.sharding", node[2]
+    elif tag in ("array", "tensor", "bytes", "bytearray"):
+        yield name, _stored(decoder, node)
+    elif tag == "jax":
+        yield from _jax_parts(decoder, node, name)
+    elif tag in ("torch_dtype", "torch_device"):
+        yield name, node[1]
+    else:
+        value = decoder.fresh(node)()
+        value = value.item() if isinstance(value, np.generic) else value
+        unspeakable = (isinstance(value, float) and not math.isfinite(value)) or tag == "int"
+        yield name, (hex(value) if tag == "int" else str(value)) if unspeakable else value
+
+
+def _stored(decoder: Decoder, node: Any) -> _Array:
+    shape = node[3] if len(node) > 3 else [node[2]]
+    if node[0] == "tensor":
+        dtype, itemsize = node[2], node[5]
+    elif node[0] == "array" and tag_of(node[2]) == "ml_dtype":
+        dtype, itemsize = node[2][1:]
+    else:
+        dtype = decoder.dtype(node[2]) if node[0] == "array" else np.dtype(np.uint8)
+        itemsize = dtype.itemsize
+    return _Array(dtype, itemsize, shape, lambda like: decoder.view(node[1], like, shape), isinstance(dtype, str))
+
+
+def _jax_parts(decoder: Decoder, node: Any, name: str) -> Iterator[tuple[str, _Array]]:
+    """Whole if this rank saved all of it; otherwise each shard, with its place in its name."""
+    facts = node[2]
+
+    def region_of(region: shards.Region) -> _Array:
+        shape = [stop - start for start, stop in region]
+        return _Array(
+            facts["dtype"], facts["itemsize"], shape, lambda like: shards.assemble(decoder, node[1], like, region), True
+        )
+
+    if sum(math.prod(region_of(region).shape) for region, _ in node[1]) == math.prod(facts["shape"]):
+        yield name, region_of([(0, size) for size in facts["shape"]])
+        return
+    for region, _ in node[1]:
+        yield f"{name}[{','.join(f'{start}:{stop}' for start, stop in region)}]", region_of(region)
+
+
+def _write_npz(file: BinaryIO, arrays: dict[str, _Array]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            if isinstance(array.dtype, str) and not isinstance(getattr(np, array.dtype, None), type):
+                raise UsageError(f"{name} is {array.dtype}, which .npz cannot hold. Use --format safetensors.")
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array.load(np.dtype(array.dtype)), allow_pickle=False)
+
+
+def _write_safetensors(file: BinaryIO, arrays: dict[str, _Array]) -> None:
+    """Written here because the library takes every tensor at once, and needs PyTorch for bfloat16."""
+    header, offset = {}, 0
+    # Widest first, which keeps every tensor aligned.
+    ordered = sorted(arrays.items(), key=lambda pair: -pair[1].itemsize)
+    for name, array in ordered:
+        if str(array.dtype) not in _SAFETENSORS:
+            raise UsageError(f"{name} is {array.dtype}, which .safetensors cannot hold. Use --format npz.")
+        span = [offset, offset := offset + math.prod(array.shape) * array.itemsize]
+        header[name] = {"dtype": _SAFETENSORS[str(array.dtype)], "shape": array.shape, "data_offsets": span}
+    encoded = json.dumps(header).encode()
+    encoded += b" " * (-len(encoded) % 8)
+    file.write(len(encoded).to_bytes(8, "little") + encoded)
+    for _, array in ordered:
+        file.write(array.load(np.dtype(f"V{array.itemsize}")).reshape(-1).view(np.uint8).data)

@@ -1,0 +1,81 @@
+"""`outlast.read`, and the search for a checkpoint that it shares with `checkpoint export`."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from outlast.client import decode
+from outlast.control.sources import Source
+from outlast.errors import CheckpointError, DamagedError, UsageError
+from outlast.format.identity import CheckpointId, Piece
+from outlast.format.sealed import SealedFile
+from outlast.store.catalog import Entry
+from outlast.store.shelf import Shelf, Slots
+from outlast.store.stripes import Run
+from outlast.store.transfers import Transfers
+from outlast.store.vault import Vault
+from outlast.wire.control import Address, Peer
+
+
+def read(job: str | os.PathLike[str], step: int | None = None, *, rank: int = 0) -> Any:
+    """The state that one rank saved, with the replicated keys, at `step` or in the newest checkpoint.
+
+    `job` is a job's name or directory, or a directory or URL of durable checkpoints. Objects come back as their
+    state_dict, a DTensor as the rank's shard, and a program's own files as a dict from path to bytes.
+    """
+    source = Source.find(os.fspath(job))
+    entry = source.choose(None if step is None else str(step))
+    if rank < 0 or (entry.extent.ranks and rank >= entry.extent.ranks):
+        raise UsageError(f"there is no rank {rank}: the checkpoint was saved by {entry.extent.ranks}")
+    pieces = [entry.pieces[part] for part in entry.extent.needed_by([rank])]
+    with ExitStack() as stack:
+        opened = [stack.enter_context(open_piece(source, entry, piece)) for piece in pieces]
+        if pieces[0].kind == "state":
+            return decode.restore(opened, None)
+        from outlast.format.files import unpack
+
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        unpack(opened[0], folder)
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def open_piece(source: Source, entry: Entry, piece: Piece, room: Path | None = None) -> Iterator[SealedFile]:
+    """Verified. A piece that has to be rebuilt or fetched goes through a temporary folder in `room`."""
+    with ExitStack() as stack:
+        if entry.vaults and "://" not in (location := source.resolve(entry.vaults[0])):
+            try:
+                direct = stack.enter_context(Vault(location, source.job).opened(entry.checkpoint, piece))
+                direct.verify()
+            except DamagedError:
+                pass
+            else:
+                yield direct
+                return
+        shelf = Shelf(Path(stack.enter_context(tempfile.TemporaryDirectory(dir=room))), source.job)
+        shelf.sealed.mkdir()
+        peers = {node: Peer(node, Address("", 0), node) for nodes in entry.holders.values() for node in nodes}
+        plan = entry.plan_for([max(piece.rank, 0)], peers, source.resolve)
+        Transfers("", Slots(shelf, 0, ()), _Shelves(source)).restore(plan, piece)
+        yield stack.enter_context(shelf.open(entry.checkpoint, piece.name))
+
+
+class _Shelves:
+    """Reads nodes' scratch where the back end can reach it from here."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    def read(self, peer: Peer, checkpoint: CheckpointId, run: Run, blocks: range) -> Iterator[memoryview]:
+        if peer.name not in self._source.scratch:
+            raise CheckpointError(
+                f"step {checkpoint.step} is only in scratch on {peer.name}; suspend the job to flush it"
+            )
+        with Shelf(self._source.scratch[peer.name], self._source.job).open(checkpoint, run.name) as file:
+            yield from file.blocks(blocks)
+
+    def check(self) -> None:
+        """Nothing calls a read off."""

@@ -1,0 +1,168 @@
+"""Durable storage in a real S3 server on loopback: SeaweedFS."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, suppress
+
+import numpy as np
+import pytest
+from lab import needs, require, until
+from programs import ring
+
+import outlast
+from outlast.store.objects import PART, ObjectStorage
+
+pytestmark = pytest.mark.slow
+CREDENTIALS = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_REGION": "us-east-1"}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    needs("obstore")
+    require(shutil.which("weed"), "SeaweedFS (weed)")
+    folder = tmp_path_factory.mktemp("seaweed")
+    with ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(8)]
+    identity = {"name": "test", "credentials": [{"accessKey": "dummy", "secretKey": "dummy"}], "actions": ["Admin"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+    options = [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
+    options += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-s3.port.iceberg=0"]
+    options += [
+        "-s3",
+        f"-s3.config={folder}/s3.json",
+        f"-dir={folder}",
+        "-master.volumeSizeLimitMB=256",
+        "-volume.max=60",
+    ]
+    with (folder / "log").open("wb") as log:
+        weed = subprocess.Popen(["weed", "server", *options], cwd=folder, stdout=log, stderr=log)
+
+    def works():
+        assert weed.poll() is None, (folder / "log").read_text()
+        with suppress(OSError):
+            storage(ports[0], "ready").write("probe", [b"x"])
+            return True
+        return False
+
+    try:
+        until(works, "the S3 server")
+        yield ports[0]
+    finally:
+        weed.kill()
+        weed.wait()
+
+
+def settings(port):
+    return CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+
+
+def storage(port, prefix):
+    return ObjectStorage(
+        f"s3://bucket/{prefix}?" + "&".join(f"{name}={value}" for name, value in settings(port).items())
+    )
+
+
+class Wire:
+    """Passes connections on to the server, and can be cut."""
+
+    def __init__(self, port):
+        self.target, self.cut, self.cut_after = port, False, None
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self.listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, far = self.listener.accept()[0], socket.create_connection(("127.0.0.1", self.target))
+                for pair in ((near, far), (far, near)):
+                    threading.Thread(target=self._pump, args=pair, daemon=True).start()
+
+    def _pump(self, source, sink):
+        with source, suppress(OSError):
+            while (data := source.recv(1 << 16)) and not self.cut:
+                if self.cut_after is not None:
+                    self.cut_after -= len(data)
+                    if self.cut_after <= 0:
+                        self.cut_after = None
+                        break
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.fixture
+def wire(server):
+    made = Wire(server)
+    yield made
+    made.listener.shutdown(socket.SHUT_RDWR)
+    made.listener.close()
+
+
+@pytest.mark.parametrize("size", [1, PART, 2 * PART + 5])
+def test_files_of_any_size_go_in_parts_through_a_connection_that_breaks(wire, size):
+    store, data = storage(wire.port, f"size-{size}"), os.urandom(size)
+    wire.cut_after = size // 2
+    store.write("a/file", [data[at : at + 999_999] for at in range(0, size, 999_999)])
+    assert wire.cut_after is None
+    assert (store.size("a/file"), store.folders()) == (size, ["a"])
+    assert b"".join(store.stream("a/file", size)) == data
+    assert store.read("a/file", max(0, size - 9), min(size, 9)) == data[-9:]
+    store.delete_folder("a")
+    with pytest.raises(FileNotFoundError):
+        store.size("a/file")
+
+
+def test_a_job_outlives_an_outage_and_the_loss_of_all_but_the_bucket(lab, server, wire):
+    lab.env |= CREDENTIALS
+    env = {"AWS_ENDPOINT_URL": settings(wire.port)["AWS_ENDPOINT_URL"], "AWS_FOR_ANOTHER_PROGRAM": "x"}
+    lab.job(nodes=2, env=env, checkpoint={"durable": "s3://bucket/runs", "keep": 2})
+    lab.hold_at(15)
+    lab.start("run")
+    lab.reaches("durable", 10)
+    wire.cut = True
+    lab.hold_at(45)
+    lab.reaches("protected", 40)
+    assert "could not be made durable" in lab.until(lambda job: job["warnings"])["warnings"][0]
+    wire.cut = False
+    lab.until(lambda job: job["checkpoint"]["durable"]["step"] == 40 and not job["warnings"])
+
+    lab.stop_everything()
+    for folder in (lab.work / ".outlast", lab.scratch):
+        shutil.rmtree(folder)
+    (job_id,) = storage(server, "runs/job").folders()
+    objects = storage(server, f"runs/job/{job_id}")
+    objects.write("1.0.50/rank-0.piece.parts/000001", [b"what a killed node left"])
+    lab.finish_at(60)
+    assert "step 40, from durable storage" in lab.outlast("run").err
+    lab.assert_right_result(2)
+    with pytest.raises(FileNotFoundError):
+        objects.size("1.0.50/rank-0.piece.parts/000001")
+    kept = lab.json("checkpoint", "verify")["checkpoints"]
+    assert (len(kept), kept[-1]["step"]) == (2, 60)
+
+    lab.outlast("checkpoint", "export", "s3://bucket/runs", **settings(server))
+    with np.load(lab.work / "step-60" / "rank-1.npz") as exported:
+        assert ring.result(exported, 60) == ring.unbroken(2, 60)[1]
+
+
+def test_wrong_credentials_are_found_before_the_job_starts(lab, server):
+    lab.job("touch ran", checkpoint={"durable": "s3://bucket/runs"})
+    refused = lab.outlast("run", code=2, **settings(server) | {"AWS_SECRET_ACCESS_KEY": "hunter2"})
+    assert ("403" in refused.err, "hunter2" in refused.err, (lab.work / "ran").exists()) == (True, False, False)
+
+
+def test_a_checkpointer_alone_saves_to_a_url(server, monkeypatch):
+    for name, value in settings(server).items():
+        monkeypatch.setenv(name, value)
+    for expected in (0, 1):
+        with outlast.Checkpointer("s3://bucket/alone") as ckpt:
+            done, cells = ckpt.restore(np.zeros(PART // 4))
+            assert (done, set(np.unique(cells))) == (expected, {expected})
+            ckpt.save(done + 1, cells + 1)
+    assert set(np.unique(outlast.read("s3://bucket/alone"))) == {2}
