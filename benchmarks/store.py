@@ -58,12 +58,16 @@ def scaling():
     print("\n2 nodes with xor and a durable directory, by the size of the whole state")
     for gibibytes in (0.3, 1, 3):
         settings = {"every": "never", "scratch": "/dev/shm", "keep": 1}
-        with job(worker("protect", int(gibibytes * 512), "stay"), nodes=2, checkpoint=settings | {"durable_every": "1h"}) as running:
+        with job(
+            worker("protect", int(gibibytes * 512), "stay"), nodes=2, checkpoint=settings | {"durable_every": "1h"}
+        ) as running:
             running.outlast("submit")
             found = results(until(lambda running=running: running.outlast("logs")))
             agents = [psutil.Process(node["agent_pid"]) for node in running.json("status")["nodes"]]
             peaks = [peak_memory(agent.pid) + found["overhead"] for agent in agents]
-        row(f"{gibibytes} GiB: until protected", [seconds / gibibytes for seconds, _ in found["protect"]], None, "s/GiB")
+        row(
+            f"{gibibytes} GiB: until protected", [seconds / gibibytes for seconds, _ in found["protect"]], None, "s/GiB"
+        )
         row(f"{gibibytes} GiB: agent's peak, and the worker's growth", peaks, 200, "MB", 1e-6)
 
 
@@ -110,7 +114,9 @@ def restarts():
     with tempfile.TemporaryDirectory() as folder:
         # Without this, most of its restarts trip over the last attempt's rendezvous keys.
         env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        with subprocess.Popen([*isolated, *torchrun], cwd=folder, env=os.environ | env, stderr=subprocess.DEVNULL) as peer:
+        with subprocess.Popen(
+            [*isolated, *torchrun], cwd=folder, env=os.environ | env, stderr=subprocess.DEVNULL
+        ) as peer:
             try:
                 theirs = restart_times(Path(folder), lambda: True)
             finally:

@@ -76,7 +76,9 @@ def peers(gibibytes):
         works = {
             "torch save": lambda: torch.save(state, f"{folder}/state.pt"),
             "torch load": load,
-            "dcp save": lambda: uploads.append(dcp.async_save(state, checkpoint_id=f"{folder}/dcp", async_stager=stager, no_dist=True)),
+            "dcp save": lambda: uploads.append(
+                dcp.async_save(state, checkpoint_id=f"{folder}/dcp", async_stager=stager, no_dist=True)
+            ),
             "dcp load": lambda: dcp.load(state, checkpoint_id=f"{folder}/dcp", no_dist=True),
         }
         for name, work in works.items():

@@ -57,6 +57,8 @@ class StateMismatchError(CheckpointError, ValueError):
 
 def explain(error: BaseException) -> str:
     """One line for a person: no errno, no class name unless it is all there is."""
+    text = str(error) or ("no answer in time" if isinstance(error, TimeoutError) else type(error).__name__)
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    return str(error) or type(error).__name__
+        text = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
+    # A file's name need not be UTF-8, but a message must.
+    return text.encode(errors="backslashreplace").decode()

@@ -67,3 +67,11 @@ def test_a_drill_cannot_pass_on_nothing(lab):
     assert "protected no checkpoint" in lab.outlast("drill", "--compare", "new.txt", code=1).err
     assert "--compare" in lab.outlast("drill", code=2).err
     lab.assert_nothing_left()
+
+
+def test_a_drill_does_not_write_real_results_through_a_link(lab):
+    (lab.root / "results").mkdir()
+    (lab.work / "out").symlink_to(lab.root / "results")
+    lab.job("echo 1 > out/r.txt")
+    assert "out links out of the working directory" in lab.outlast("drill", "--compare", "out/*.txt", code=2).err
+    assert list((lab.root / "results").iterdir()) == []

@@ -79,8 +79,20 @@ def test_a_save_just_before_a_crash_counts_and_the_latest_wins_over_the_highest(
 def test_a_save_that_breaks_the_protocol_is_pointed_out(lab):
     lab.job('mkdir "$OUTLAST_SAVE_DIR/step-10"')
     assert "'step-10' in $OUTLAST_SAVE_DIR is ignored" in lab.outlast("run").err
+    lab.job(r'''touch "$OUTLAST_SAVE_DIR/$(printf 'caf\351')"''')
+    assert "is ignored" in lab.outlast("run", "--fresh").err
 
 
 def test_a_save_that_cannot_be_stored_is_pointed_out(lab):
     lab.job('cd "$OUTLAST_SAVE_DIR"; mkdir 1.tmp; mkfifo 1.tmp/pipe; mv 1.tmp 1')
     assert "step 1 could not be protected" in lab.outlast("run").err
+
+
+def test_saves_by_one_rank_alone_are_pointed_out_and_do_not_fill_scratch(lab):
+    lab.job(f"i=0; while :; do i=$((i + 1)); sleep 0.2; [ $RANK = 1 ] || {{ {save('$i', 'x')} }}; done", nodes=2)
+    lab.outlast("submit")
+    lab.until(lambda job: any("only a step that every rank saved counts" in each for each in job["warnings"]))
+    taken = next(lab.scratch.glob("*/node-0/ranks/*/0/taken"))
+    held, changes = len(list(taken.iterdir())), set()
+    until(lambda: changes.add(taken.stat().st_mtime_ns) or len(changes) > 10)
+    assert len(list(taken.iterdir())) <= held + 1

@@ -117,6 +117,34 @@ def test_dead_agents_whose_disks_survive_lose_nothing(lab):
     lab.assert_nothing_left()
 
 
+def test_a_lost_nodes_disk_is_kept_while_it_may_be_needed_and_no_longer(lab):
+    lab.job(nodes=3)
+    run, job = run_to(lab, 20)
+    for attempt in (2, 3, 4):
+        lab.lose(job["nodes"][2], wipe=False)
+        lab.hold_at(attempt * 10 + 15)
+        job = lab.reaches("protected", attempt * 10 + 10, attempt)
+    lab.lose(*job["nodes"][:2], wipe=False)
+    lab.reaches("protected", 50, attempt=5)
+    assert not list(lab.scratch.glob("*/node-[234]"))
+    lab.finish_at(60)
+    run.ends_with(0)
+    assert lab.restored_steps()[5] == {50}
+    lab.assert_right_result(3)
+
+
+def test_the_same_ranks_can_move_onto_fewer_nodes(lab):
+    lab.job(nodes=4)
+    run_to(lab, 20)
+    lab.stop_everything()
+    lab.outlast("suspend")
+    lab.finish_at(40)
+    assert "copied from another node" in lab.outlast("run", "--nodes", 1, "--set", "tasks_per_node=4").err
+    assert lab.restored_steps()[2] == {20}
+    lab.assert_right_result(4)
+    lab.assert_nothing_left()
+
+
 def test_a_disk_that_dies_under_a_live_agent_is_a_lost_node(lab):
     lab.job(nodes=3, restart={"max_failures": 0})
     run, job = run_to(lab, 20)

@@ -1,5 +1,6 @@
 """submit, suspend, resume, cancel, Ctrl-C, --fresh and --from."""
 
+import os
 import shutil
 import signal
 
@@ -161,7 +162,7 @@ def test_changed_settings_are_printed_and_applied_to_an_adopted_job(lab):
     run = lab.start("run")
     lab.reaches("protected", 10)
     run.kill()
-    assert "saved by 3 ranks" in lab.outlast("run", "--nodes", "2", code=2).err
+    assert "may still be running on 3 ranks" in lab.outlast("run", "--nodes", "2", code=2).err
     changes = ("--set", "env.COLOUR=blue", "--redundancy", "none", "--scratch", lab.root / "elsewhere")
     run = lab.start("run", *changes)
     lab.reaches("protected", 10, attempt=2)
@@ -271,3 +272,42 @@ def test_agents_end_when_their_job_directory_is_deleted(lab):
     run.kill()
     shutil.rmtree(lab.work / ".outlast")
     until(lambda: not lab.processes())
+
+
+def test_the_advice_after_fresh_does_not_lead_to_another_fresh_start(lab):
+    lab.job("exit 1", restart={"max_failures": 0})
+    assert "the same command without --fresh or --from carries on" in lab.outlast("run", "--fresh", code=1).err
+
+
+def test_one_command_in_two_folders_is_not_taken_for_one_job(lab):
+    for name in "AB":
+        (lab.work / name).mkdir()
+        (lab.work / name / "job.yaml").write_text(f"command: 'true'\nnotices: none\ncheckpoint.scratch: {lab.scratch}")
+    lab.outlast("run", "A/job.yaml")
+    assert "give it a --name" in lab.outlast("run", "B/job.yaml", code=2).err
+
+
+def test_cancel_gives_up_on_a_flush_that_is_stuck_and_the_job_stays_finished(lab):
+    lab.job(nodes=2, checkpoint={"durable": "auto", "durable_every": "1h"}, restart={"stop_grace": "1s"})
+    lab.hold_at(15)
+    run = lab.start("run")
+    lab.reaches("durable", 10)
+    # Reading a pipe blocks as a dead mount does.
+    (stuck := lab.directory().path / "checkpoints" / "1.0.1").mkdir()
+    os.mkfifo(stuck / "manifest.json")
+    lab.finish_at(20)
+    until(lambda: "still being flushed" in run.err)
+    lab.outlast("cancel")
+    run.ends_with(0)
+    lab.assert_nothing_left()
+
+
+def test_cancel_says_that_it_waits_for_a_stopped_controller(lab):
+    lab.job()
+    run = lab.start("run")
+    lab.reaches("protected", 10)
+    kill(run.process.pid, signal.SIGSTOP)
+    cancel = lab.start("cancel")
+    until(lambda: f"kill -CONT {run.process.pid}" in cancel.err)
+    kill(run.process.pid, signal.SIGCONT)
+    cancel.ends_with(0)

@@ -40,7 +40,7 @@ def test_damage_is_passed_over_aloud_and_never_means_starting_from_zero(tmp_path
     with pytest.raises(CheckpointError, match="fails its hash"):
         outlast.read(tmp_path, 30)
     (tmp_path / "1.0.10" / "rank-0.piece").unlink()
-    with pytest.raises(CheckpointError, match="no checkpoint in .* is usable"):
+    with pytest.raises(CheckpointError, match=r"no checkpoint in .* is usable"):
         count_to(tmp_path, 15)
 
 

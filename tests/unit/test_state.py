@@ -68,6 +68,29 @@ def test_arrays_and_containers_are_restored_in_place(piece):
     assert (state["pair"].right, history, state["frozen"].tolist(), frozen.tolist()) == (7, [1, 2], [1, 1], [0, 0])
 
 
+def test_parts_that_start_as_one_object_come_apart_if_they_were_saved_apart(piece):
+    start, log = np.zeros(4), []
+    saved = {"now": np.full(4, 6.0), "before": np.full(4, 3.0), "half": np.ones(2), "logs": [{"a": [1]}, {"a": [2]}]}
+    restored = restore(save(piece, saved), {"now": start, "before": start, "half": start[2:], "logs": [{"a": log}] * 2})
+    assert exactly(restored) == exactly(saved)
+    assert restored["now"] is start
+    with pytest.raises(StateMismatchError, match="are one object, but were saved as two"):
+        restore(save(piece, [random.Random(1), random.Random(2)]), [random.Random()] * 2)
+
+
+def test_views_and_aliases_that_were_saved_as_such_stay_so(piece):
+    def make(value):
+        grid = np.arange(6.0) * value
+        return [grid[1:3], grid, grid[::2], grid]
+
+    template = make(0)
+    held = list(template)
+    assert exactly(restore(save(piece, make(1)), template)) == exactly(make(1))
+    assert all(after is before for after, before in zip(template, held, strict=True))
+    fresh = restore(piece)
+    assert fresh[1] is fresh[3]
+
+
 @pytest.mark.parametrize("template", ["same", None])
 def test_generators_go_on_where_they_were(piece, template):
     def make(seed):
@@ -98,6 +121,8 @@ class Optimizer:
 def test_objects_get_their_state_dict_as_copies_they_own(piece):
     fresh = Optimizer({})
     assert restore(save(piece, [Optimizer({0: np.ones(3)})]), [fresh]) == [fresh]
+    with pytest.raises(StateMismatchError, match="create them first"):
+        restore(piece, [])
     fresh.state[0] += 1
     assert exactly(fresh.state) == exactly({0: np.full(3, 2.0)})
 

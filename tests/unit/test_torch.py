@@ -85,6 +85,12 @@ def test_tied_tensors_are_stored_once_and_come_back_tied(torch, piece):
     assert torch.equal(restored["other"], weight.T)
 
 
+def test_tensors_that_start_as_one_come_apart_if_they_were_saved_apart(torch, piece):
+    weights = torch.zeros(3)
+    restored = restore(save(piece, [torch.ones(3), torch.full((3,), 2.0)]), [weights, weights.detach()])
+    assert [each.tolist() for each in (weights, *restored)] == [[1] * 3, [1] * 3, [2] * 3]
+
+
 def test_module_versions_are_kept(torch, piece):
     saved = torch.nn.BatchNorm1d(2).state_dict()
     assert restore(save(piece, saved))._metadata == saved._metadata

@@ -18,6 +18,8 @@ from outlast.wire.link import read_message
 from outlast.wire.team import Call, Progress
 from outlast.wire.worker import Busy, Claim, Hello, Offer, Part, Reply, Wait, WorkerRequest
 
+_MOST_WAITING, _MATCH_PATIENCE = 8, 10.0
+"""Folders of one rank that wait for the other ranks, and for how long, before more are refused."""
 _RETURN_GRACE = 15.0
 """How long a rank that left its `with` block is expected to open another."""
 
@@ -45,7 +47,7 @@ class Desk:
         self.left_at: float | None = None
 
         self._call, self._progress = Call(), Progress(CheckpointId(assignment.attempt, 0, 0))
-        self._called_at = 0.0
+        self._called_at = self._matched_at = 0.0
         self._error: str | None = None
         self._claimed: dict[int, Path] = {}
         self._news = asyncio.Event()
@@ -97,6 +99,8 @@ class Desk:
         if progress.failure and progress.failure != self._progress.failure:
             self._error = f"step {progress.failure.checkpoint.step} was not saved: {progress.failure.message}"
             self.board.cells[board.HAS_ERROR] = 1
+        if progress.floor != self._progress.floor:
+            self._matched_at = time.monotonic()
         self._call, self._progress = call, progress
         for offer in list(self.offers):
             if offer < progress.floor and offer not in (progress.common, progress.sealing):
@@ -128,6 +132,15 @@ class Desk:
             with suppress(FileNotFoundError):
                 taken = path.rename(self.folder / "taken" / str(self._next_id(step)))
                 self.accept_folder(step, Extent(self._assignment.world_size), Part(self.rank, str(taken)))
+                self._limit_backlog()
+
+    def _limit_backlog(self) -> None:
+        """The newest goes, as nobody has heard of it yet, and slower ranks will come to the oldest first."""
+        if len(self.offers) > _MOST_WAITING and time.monotonic() > self._matched_at + _MATCH_PATIENCE and self.last:
+            self.discard(self.offers.pop(self.last))
+            self.complaint = (
+                f"rank {self.rank} keeps saving steps that others do not: only a step that every rank saved counts"
+            )
 
     def accept_folder(self, step: int, extent: Extent, part: Part) -> None:
         """The time since the call is all that is known of what such a save cost."""
@@ -138,6 +151,7 @@ class Desk:
 
     def _accept(self, offer: Offer) -> None:
         self.last, self.blocked, self.active_at = self._next_id(offer.step), offer.blocked, time.monotonic()
+        self._matched_at = self._matched_at if self.offers else self.active_at
         self.offers[self.last] = offer
         self._changed()
 

@@ -23,7 +23,7 @@ from outlast.wire.requests import Lead
 from outlast.wire.team import Directive, Standing
 
 _UNAWARE_WAIT = 3.0
-"""How long a stop waits for a command that has never shown any sign of saving."""
+"""How long a stop waits for a command that has never shown any sign of saving, or longer with more work at stake."""
 
 
 class Leader:
@@ -42,7 +42,7 @@ class Leader:
         self._hangs = HangWatch(lead, assignment.heartbeat_timeout, time.monotonic())
         self._verdict: tuple[int, str] | None = None
         self._phase, self._phase_done, self._phase_since = Phase.RUN, Phase.RUN, 0.0
-        self._saves_asked = 0
+        self._saves_asked, self._since = 0, time.monotonic()
         self._committing: asyncio.Task[None] | None = None
         self._witnessed = False
         self.links = {peer.name: Link(Standing, beat_for(assignment.heartbeat_timeout), changed) for peer in lead.team}
@@ -120,7 +120,7 @@ class Leader:
     def _note_phase_done(self, standings: list[Standing], now: float, *, checkpointing: bool) -> None:
         if self._phase == Phase.SAVE:
             hopeless = any(standing.spent for standing in standings)
-            unaware = not checkpointing and now > self._phase_since + _UNAWARE_WAIT
+            unaware = not checkpointing and now > self._phase_since + max(_UNAWARE_WAIT, (now - self._since) / 10)
             done = not self._calls.call.wanted or hopeless or unaware
         else:
             done = all(standing.done for standing in standings) and self._commit.settled

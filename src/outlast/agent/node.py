@@ -25,6 +25,7 @@ from outlast.wire.link import Link, read_message, wait_for
 from outlast.wire.requests import Control, Fetch, Inspect, Lead, Peek, Request
 
 _IDLE_TICK = 1.0
+_SURVEY_PATIENCE = 120.0
 _SCRATCH_PATIENCE = 3.0
 _HANDSHAKE_PATIENCE = 10.0
 
@@ -130,21 +131,18 @@ class Node:
             in_thread(lambda: self._shelf.discard(lambda checkpoint, _: checkpoint < limit))
 
     async def _take_stock(self, survey: Survey) -> None:
-        def look() -> Stock:
-            labels = self._shelf.inspect(verify=False).labels
-            manifests, unreadable = {}, []
-            damaged: dict[CheckpointId, str] = {}
-            for name, location in survey.vaults.items():
-                try:
-                    found, damage = Vault(location, self._config.job).survey()
-                    manifests[name] = tuple(found)
-                    damaged |= damage
-                except (OutlastError, OSError) as error:
-                    unreadable.append(explain(error))
-            protected = self._shelf.last_protected()
-            return Stock(survey.token, labels, protected, manifests, (*damaged.items(),), (*unreadable,))
-
-        self._stock = await in_thread(look)
+        labels = (await in_thread(lambda: self._shelf.inspect(verify=False))).labels
+        manifests, unreadable = {}, []
+        damaged: dict[CheckpointId, str] = {}
+        for name, location in survey.vaults.items():
+            try:
+                async with asyncio.timeout(_SURVEY_PATIENCE):
+                    found, damage = await in_thread(Vault(location, self._config.job).survey)
+                manifests[name], damaged = tuple(found), damaged | damage
+            except (OutlastError, OSError) as error:
+                unreadable.append(explain(error))
+        protected = self._shelf.last_protected()
+        self._stock = Stock(survey.token, labels, protected, manifests, (*damaged.items(),), (*unreadable,))
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         try:

@@ -139,7 +139,7 @@ def put_back(assignment: Assignment, restored: Path | None, desk: Desk) -> None:
         os.close(lock)
     if desk.found_at_start and not restored:
         newest = max(desk.found_at_start, key=lambda name: _written_at(desk.found_at_start[name]))
-        desk.complaint = f"{newest} is from before this job and is left alone; the program may resume from it"
+        desk.complaint = f"{newest!r} is from before this job and is left alone; the program may resume from it"
 
 
 def step_of(name: str) -> int | None:

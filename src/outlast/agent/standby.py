@@ -21,7 +21,10 @@ def main() -> None:
         script_folder = os.path.dirname(os.path.realpath(arguments[0]))  # noqa: PTH120
         sys.path[0] = {"-m": os.getcwd(), "-c": "", None: script_folder}[mode]  # noqa: PTH109
     for module in modules.split(","):
-        importlib.import_module(module)
+        try:
+            importlib.import_module(module)
+        except Exception as error:
+            sys.exit(f"import {module}: {error}".splitlines()[0])
 
     with os.fdopen(int(descriptor), "rb") as orders:
         order = json.loads(orders.read() or sys.exit())

@@ -33,6 +33,8 @@ class Request(Struct, frozen=True):
     prefer: tuple[str, ...] = ()
     """Nodes whose scratch is worth having back."""
     exclude: tuple[str, ...] = ()
+    forget: tuple[str, ...] = ()
+    """Dormant nodes whose scratch is known to be of no more use."""
 
 
 class Machine(Struct, frozen=True):

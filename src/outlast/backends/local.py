@@ -89,8 +89,7 @@ class LocalBackend:
             if name is None:
                 name, records.made = f"node-{records.made}", records.made + 1
             self._start(name)
-        # Lost nodes' disks are kept in case they are needed, but not without limit.
-        for name in self._dormant()[: -max(request.count, self._site.spec.nodes)]:
+        for name in set(self._dormant()) & set(request.forget):
             disk.remove_tree(Path(records.scratch.pop(name)))
         records.revision = request.revision
         self._save()

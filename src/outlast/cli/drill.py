@@ -39,7 +39,7 @@ def drill(arguments: JobArguments, patterns: tuple[str, ...], as_json: bool) -> 
     root = Path(tempfile.mkdtemp(prefix="outlast-drill-"))
     try:
         with Console(arguments.directory) as console:
-            findings = Drill(root, spec, arguments.directory.path, console).run(patterns)
+            findings = Drill(root, spec, arguments.directory.path, patterns, console).run()
     except (KeyboardInterrupt, UsageError):
         disk.remove_tree(root)
         raise

@@ -12,7 +12,9 @@ from outlast.units import format_duration, plural
 _TAIL_LINES = 20
 
 
-def report_ending(directory: JobDirectory, state: State, console: Console) -> int:
+def report_ending(directory: JobDirectory, state: State, console: Console, *, repeatable: bool = True) -> int:
+    """`repeatable` is false after --fresh or --from, which would act again."""
+    again = "the same command" if repeatable else "the same command without --fresh or --from"
     ending, name = state.ending, state.spec.name
     assert ending and state.ended_at
     if ending.outcome == "finished":
@@ -31,8 +33,7 @@ def report_ending(directory: JobDirectory, state: State, console: Console) -> in
         saved = f"with step {newest.step} {level}" if newest else "with no checkpoint"
         why = "" if ending.cause == "user" else f" ({ending.detail})"
         console.say(
-            f"{name} is suspended{why}, {saved}. "
-            f"Continue with the same command, or `outlast resume {directory.handle}`."
+            f"{name} is suspended{why}, {saved}. Continue with `outlast resume {directory.handle}`, or {again}."
         )
     else:
         console.say(f"{name} failed: {ending.detail}.")
@@ -40,13 +41,10 @@ def report_ending(directory: JobDirectory, state: State, console: Console) -> in
         _quote_log(directory.logs / ending.log, console)
     if ending.exit_code == Exit.NO_USABLE_CHECKPOINT:
         console.say(
-            "Nothing was started from zero. "
-            "If the storage can be brought back, run the same command again; --fresh starts over."
+            f"Nothing was started from zero. If the storage can be brought back, run {again}; --fresh starts over."
         )
     elif ending.outcome == "failed":
-        console.say(
-            f"Once that is fixed, the same command carries on. `outlast events {directory.handle}` has the history."
-        )
+        console.say(f"Once that is fixed, {again} carries on. `outlast events {directory.handle}` has the history.")
     return ending.exit_code
 
 

@@ -33,7 +33,7 @@ from outlast.units import plural
 def run(arguments: JobArguments) -> int:
     """Run a job until it is done. The same line again resumes it."""
     with Console(arguments.directory) as console, _take(arguments, console) as job:
-        return _drive(job, console, relaying=True)
+        return _drive(job, console, relaying=True, repeatable=not arguments.fresh and arguments.start_from is None)
 
 
 @job_command("submit")
@@ -131,7 +131,9 @@ def _mention_unfinished_twins(spec: Spec, console: Console) -> None:
                 )
 
 
-def _drive(job: HeldJob, console: Console, *, relaying: bool, stalls: dict[int, int] | None = None) -> int:
+def _drive(
+    job: HeldJob, console: Console, *, relaying: bool, repeatable: bool = True, stalls: dict[int, int] | None = None
+) -> int:
     state = job.state
     if state.ending and state.outcome:
         return state.ending.exit_code
@@ -144,7 +146,7 @@ def _drive(job: HeldJob, console: Console, *, relaying: bool, stalls: dict[int, 
         verb = "Resuming" if state.attempts else "Starting"
         console.say(f"{verb} {state.spec.name} on {plural(state.spec.nodes, 'node')}{spares}.")
     Controller(job, stalls).run()
-    return report_ending(job.directory, job.state, console)
+    return report_ending(job.directory, job.state, console, repeatable=repeatable)
 
 
 def _detach(job: HeldJob, console: Console) -> int:
@@ -165,7 +167,7 @@ def _detach(job: HeldJob, console: Console) -> int:
         last_words = "\n".join(disk.tail(directory.controller_log, 5))
         raise OutlastError(f"the job's controller ended at once:\n{last_words}")
     if state.outcome and state.attempts == before.attempts:
-        return report_ending(directory, state, console)
+        return report_ending(directory, state, console, repeatable=False)
     console.say(
         f"{state.spec.name} is on its own now. Look in with `outlast status {directory.handle}` or `outlast logs -f`."
     )

@@ -14,6 +14,7 @@ from outlast.journal import directory as directories
 from outlast.journal import inbox, lease
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import Wish
+from outlast.processes import is_frozen
 
 
 @click.command("suspend")
@@ -39,7 +40,7 @@ def _end_all(names: tuple[str, ...], wish: Wish) -> None:
 
 def _end(directory: JobDirectory, wish: Wish, console: Console) -> None:
     """Ask whoever holds the job until it can be held here; by then there may be nothing left to do."""
-    asked = None
+    asked, told = None, False
     while True:
         try:
             with HeldJob(directory, console) as job:
@@ -51,4 +52,8 @@ def _end(directory: JobDirectory, wish: Wish, console: Console) -> None:
             if found and found[0].epoch != asked:
                 asked = found[0].epoch
                 inbox.post(directory.inbox, asked, wish)
+            if found and found[1] and not told and (told := is_frozen(pid := found[0].process.pid)):
+                console.say(
+                    f"The job's controller is stopped, as after Ctrl-Z. Waiting for `fg` or `kill -CONT {pid}`."
+                )
             time.sleep(0.05)

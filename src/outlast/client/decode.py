@@ -3,6 +3,7 @@
 Every hash is checked and the whole index matched against the state before anything is written.
 """
 
+import copy
 import math
 import struct
 from collections import Counter, OrderedDict, deque, namedtuple
@@ -11,11 +12,13 @@ from importlib import import_module
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from outlast.client import frameworks, generators
 from outlast.client.encode import aligned, is_stateful
 from outlast.client.frameworks import Build, require_same, require_tag, tag_of, then
+from outlast.client.overlaps import Target, Written
 from outlast.errors import CheckpointError, DamagedError, StateMismatchError
 from outlast.format.contents import decode_index
 from outlast.format.sealed import SealedFile
@@ -38,7 +41,8 @@ _FROM_TEXT: dict[str, Any] = {
 
 def restore(sources: Sequence[SealedFile], state: Any, *, strict: bool = True) -> Any:
     """From a rank's piece, the shared one, or both, each of which then holds some of the state's keys."""
-    decoders = [Decoder(source, strict=strict, whole=state) for source in sources]
+    written = Written()
+    decoders = [Decoder(source, strict=strict, whole=state, written=written) for source in sources]
     if len(decoders) == 1:
         return decoders[0].into(state, decoders[0].index, "state")()
     if state is None:
@@ -53,7 +57,9 @@ def restore(sources: Sequence[SealedFile], state: Any, *, strict: bool = True) -
 
 
 class Decoder:
-    def __init__(self, source: SealedFile, *, strict: bool = True, whole: Any = None) -> None:
+    def __init__(
+        self, source: SealedFile, *, strict: bool = True, whole: Any = None, written: Written | None = None
+    ) -> None:
         content = source.mapped()
         self.index, length = decode_index(content)
         self._buffers, self._strict = content[aligned(length) :], strict
@@ -61,6 +67,8 @@ class Decoder:
         self.whole = whole
         """All of the user's state, for what one part needs to know of another."""
         self.memo: dict[Any, Any] = {}
+        self.written = written or Written()
+        self._claimed: dict[int, tuple[Any, Any, str]] = {}
 
     def view(self, offset: int, dtype: Any, shape: Sequence[int]) -> NDArray[Any]:
         """Into the piece itself, which will be reused: to be copied from, and never kept."""
@@ -71,6 +79,12 @@ class Decoder:
 
     def into(self, template: Any, node: Any, path: str) -> Build:
         """Restore `node` into what the user's state holds at that place."""
+        if isinstance(template, list | dict) or is_stateful(template) or generators.tag_of(template):
+            _, earlier, place = self._claimed.setdefault(id(template), (template, node, path))
+            if earlier != node and isinstance(template, list | dict):
+                template = copy.copy(template)
+            elif earlier != node:
+                raise StateMismatchError(f"{place} and {path} are one object, but were saved as two")
         for framework in self._frameworks:
             if build := framework.into(self, template, node, path):
                 return build
@@ -88,8 +102,10 @@ class Decoder:
         if isinstance(template, list | tuple) and (self._holds_objects(template) or hasattr(template, "_fields")):
             require_tag(template, node, path, "list", "tuple", "named")
             return self._into_sequence(template, node[1], path)
-        if template is not None and tag_of(node) == "object":
-            require_tag(template, node, path)
+        if self.whole is not None and _holds_tag(node, "object"):
+            raise StateMismatchError(
+                f"{path} was saved with objects in it that load_state_dict must fill: create them first"
+            )
         # A list or dict that grows as the job runs is refilled, so that other names for it stay true.
         if isinstance(template, list) and tag_of(node) == "list":
             return then(self.fresh(node), lambda saved: template.__setitem__(slice(None), saved), template)
@@ -103,7 +119,11 @@ class Decoder:
             return lambda: node
         tag, first = node[0], node[1]
         if tag == "array":
-            return self.view(first, self.dtype(node[2]), node[3]).copy
+            saved, key = self.view(first, self.dtype(node[2]), node[3]), repr(node)
+            # One array under two names was stored once, and comes back as one.
+            return lambda: (
+                self.memo[key] if key in self.memo and saved.size else self.memo.setdefault(key, saved.copy())
+            )
         if tag == "scalar":
             return lambda: np.ndarray((), self.dtype(node[2]), bytearray.fromhex(first))[()]
         if tag in ("bytes", "bytearray"):
@@ -175,7 +195,9 @@ class Decoder:
         if not template.flags.writeable:
             return self.fresh(node)
         saved = self.view(node[1], template.dtype, node[3]) if node[0] == "array" else self.fresh(node)()
-        return then(lambda: saved, lambda source: np.copyto(template, source), template)
+        start, end = byte_bounds(template)
+        target = Target(start, end, lambda: np.copyto(template, saved), lambda: template.tobytes() == saved.tobytes())
+        return lambda: template if self.written.write(target) else np.array(saved)
 
     def _into_mapping(self, template: Mapping[Any, Any], node: Any, path: str) -> Build:
         self.require_keys(template, saved := self.pairs(node), path)
@@ -212,6 +234,14 @@ class Decoder:
         if isinstance(value, Mapping | list | tuple):
             return any(map(self._holds_objects, value.values() if isinstance(value, Mapping) else value))
         return isinstance(value, np.ndarray) or is_stateful(value) or generators.tag_of(value) is not None
+
+
+def _holds_tag(node: Any, tag: str) -> bool:
+    if not isinstance(node, list):
+        return False
+    if node[0] in _MAPPINGS:
+        return any(_holds_tag(item, tag) for _, item in node[1])
+    return node[0] == tag or (node[0] in (*_COLLECTIONS, "named") and any(_holds_tag(item, tag) for item in node[1]))
 
 
 def _refill(target: dict[Any, Any], saved: dict[Any, Any]) -> None:

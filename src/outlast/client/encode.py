@@ -38,6 +38,7 @@ class Encoder:
         """Arrays that cannot have changed unless they were replaced."""
         self._buffers: list[tuple[int, int, Callable[[memoryview], object]]] = []
         self._offsets: dict[Hashable, int] = {}
+        self._objects: dict[int, tuple[object, Any]] = {}
         self._frameworks = frameworks.in_use()
         self._in_key = False
 
@@ -63,7 +64,9 @@ class Encoder:
         if kind in (np.ndarray, np.memmap, np.recarray) or isinstance(value, np.generic):
             return self._array(value, path)
         if is_stateful(value):
-            return ["object", self.encode(value.state_dict(), f"{path}.state_dict()", depth)]
+            if id(value) not in self._objects:
+                self._objects[id(value)] = value, self.encode(value.state_dict(), f"{path}.state_dict()", depth)
+            return ["object", self._objects[id(value)][1]]
         for framework in self._frameworks:
             if node := framework.encode(self, value, path, depth):
                 return node
@@ -80,7 +83,8 @@ class Encoder:
         return self._offsets[identity]
 
     def store_array(self, array: NDArray[Any]) -> int:
-        return self.store(array.nbytes, partial(copy_array, array))
+        identity = array.__array_interface__["data"][0], array.shape, array.strides, array.dtype
+        return self.store(array.nbytes, partial(copy_array, array), identity)
 
     def copy_into(self, target: memoryview) -> None:
         """The one copy. Padding is zeroed, so that equal states give equal bytes in a reused slot."""

@@ -13,6 +13,7 @@ import torch
 from outlast.client.decode import Decoder
 from outlast.client.encode import Encoder
 from outlast.client.frameworks import Build, require_same, require_tag, then
+from outlast.client.overlaps import Target
 from outlast.errors import CheckpointError
 
 STAGE = 32 << 20
@@ -46,7 +47,7 @@ def into(decoder: Decoder, template: Any, node: Any, path: str) -> Build | None:
         return None
     if torch.nn.parameter.is_lazy(template):
         return decoder.fresh(node)
-    target = template.detach()
+    target, whole_node = template.detach(), node
     if _is_dtensor(template):
         require_tag(template, node, path, "dtensor")
         require_same("the sharding", _layout(template), node[2], path)
@@ -57,7 +58,13 @@ def into(decoder: Decoder, template: Any, node: Any, path: str) -> Build | None:
     expanded = any(stride == 0 and size > 1 for stride, size in zip(target.stride(), target.shape, strict=True))
     if expanded or target.is_meta:
         return fresh(decoder, node)
-    return then(partial(_view, decoder, node), target.copy_, template)
+    saved, start = _view(decoder, node), target.data_ptr()
+    reach = sum((size - 1) * stride for size, stride in zip(target.shape, target.stride(), strict=True)) + 1
+    end = start + reach * target.element_size() if target.numel() else start
+    place = Target(
+        start, end, lambda: _copy_in(target, saved), lambda: torch.equal(_bytes(target).cpu(), _bytes(saved))
+    )
+    return lambda: template if decoder.written.write(place) else decoder.fresh(whole_node)()
 
 
 def fresh(decoder: Decoder, node: Any) -> Build:
@@ -110,16 +117,32 @@ def _copy_out(tensor: Any, target: memoryview) -> None:
     if tensor.is_cuda:
         with torch.cuda.device(tensor.device):
             copy_through(tensor, torch.from_numpy(raw), [(buffer, torch.cuda.Event()) for buffer in _pinned()])
-    elif tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+    elif _is_flat_memory(tensor):
         # A plain memcpy is faster than PyTorch's element-wise copy.
-        np.copyto(raw, tensor.reshape(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy())
+        np.copyto(raw, _bytes(tensor).numpy())
     else:
         torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
+def _copy_in(target: Any, saved: Any) -> None:
+    if _is_flat_memory(target) and target.numel():
+        np.copyto(_bytes(target).numpy(), _bytes(saved).numpy())
+    else:
+        target.copy_(saved)
+
+
+def _is_flat_memory(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()))
+
+
+def _bytes(tensor: Any) -> Any:
+    """A view where the tensor is flat memory, and else a copy."""
+    return tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
 def copy_through(tensor: Any, target: Any, stages: list[tuple[Any, Any]]) -> None:
     """While the device fills one buffer, the host empties the other. Each comes with an event to wait on."""
-    source = tensor.resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    source = _bytes(tensor)
     size, arriving = len(stages[0][0]), None
     for start, (buffer, filled) in zip([*range(0, len(source), size), None], itertools.cycle(stages)):
         if start is not None:

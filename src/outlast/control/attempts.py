@@ -8,6 +8,7 @@ from outlast.journal import events as ev
 from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS, AttemptStopping, Event
 from outlast.wire.control import AttemptReport, Phase, Source, TeamReport
 
+_SLOW_FLUSH = 10.0
 Reports = dict[str, AttemptReport]
 
 
@@ -125,10 +126,14 @@ def _stopping(state: State, attempt: Attempt, reports: Reports, team: TeamReport
         if waited >= restart.stop_grace:
             late = ev.WarningRaised("last_save", "no last checkpoint came within restart.stop_grace")
             return [*[late] * team.checkpointing, AttemptStopping(Phase.FLUSH)]
-    elif team.phase_done >= attempt.phase or (
-        attempt.phase == Phase.HALT and waited >= restart.stop_grace + 2 * restart.heartbeat_timeout
-    ):
+    elif team.phase_done >= attempt.phase:
         return [AttemptStopping(Phase.CLOSE)]
+    elif attempt.phase == Phase.HALT:
+        return [AttemptStopping(Phase.CLOSE)] * (waited >= restart.stop_grace + 2 * restart.heartbeat_timeout)
+    elif waited >= max(restart.stop_grace, _SLOW_FLUSH) and "flush" not in state.warnings:
+        return [
+            ev.WarningRaised("flush", "the last checkpoint is still being flushed; `outlast cancel` gives up on it")
+        ]
     return []
 
 

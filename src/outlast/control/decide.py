@@ -11,7 +11,7 @@ from outlast.backends.base import Request
 from outlast.control import attempts, machines, policy, progress, starts
 from outlast.control.observation import Observation
 from outlast.control.state import State
-from outlast.journal.events import Event, JobEnded
+from outlast.journal.events import Event, JobEnded, WarningRaised
 
 
 class Release(NamedTuple):
@@ -51,7 +51,8 @@ def decide(state: State, seen: Observation, now: float) -> Decision:
 
 def _conclude(state: State, seen: Observation, now: float) -> list[Event]:
     if state.ending and not state.holding and (seen.scratch_discarded or not _is_for_good(state)):
-        return [JobEnded(state.ending.outcome)]
+        dropped = "--from has not taken effect, and is not remembered: give it again with the next run"
+        return [*[WarningRaised("rollback", dropped)] * bool(state.rollback), JobEnded(state.ending.outcome)]
     return []
 
 
@@ -64,7 +65,7 @@ def _outstanding_call(state: State, seen: Observation) -> Call | None:
     # Only once the back end has been heard from: it may have the request already, or have ended it.
     heard = seen.allocation and seen.allocation.name == asked.name and seen.allocation.state != "UNKNOWN"
     if heard and not seen.current_allocation(state):
-        return Request(asked.name, asked.revision, asked.count, asked.prefer, asked.exclude)
+        return Request(asked.name, asked.revision, asked.count, asked.prefer, asked.exclude, asked.forget)
     return None
 
 

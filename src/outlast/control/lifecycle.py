@@ -23,6 +23,7 @@ from outlast.journal.events import Wish
 from outlast.journal.names import runs_of
 from outlast.spec.changes import changes
 from outlast.spec.commands import as_python, find_program
+from outlast.spec.load import default_name
 from outlast.spec.model import Spec
 from outlast.store.objects import MISSING_EXTRA
 from outlast.store.vault import Vault, newest_run
@@ -53,14 +54,22 @@ def obstacles(spec: Spec) -> list[str]:
 
 def conflicts(directory: JobDirectory, state: State, spec: Spec) -> list[str]:
     """Changes of settings that would make the job's checkpoints wrong."""
-    if spec.world_size == state.spec.world_size or not (state.marks or state.rollback or directory.witness.exists()):
+    was = state.spec
+    if spec.workdir != was.workdir and spec.name == default_name(spec.command, spec.env) and Path(was.workdir).is_dir():
+        return [f"{spec.name} is the same command in {was.workdir}. To run it in {spec.workdir} too, give it a --name."]
+    if spec.world_size == was.world_size:
         return []
+    if state.attempt and state.attempt.launch:
+        return [
+            f"{spec.name} may still be running on {plural(was.world_size, 'rank')}. Suspend it before changing that."
+        ]
     newest = next((each for each in inventory.take(directory, state).entries.values() if not each.missing()), None)
-    if newest and newest.extent.fits(spec.world_size):
+    if newest.extent.fits(spec.world_size) if newest else not (state.marks or directory.witness.exists()):
         return []
+    saved_by = plural(newest.extent.ranks if newest else was.world_size, "rank")
     return [
-        f"the checkpoints of {spec.name} were saved by {plural(state.spec.world_size, 'rank')} and cannot be "
-        f"restored by {spec.world_size}, as not all of their state is replicated. "
+        f"the checkpoints of {spec.name} were saved by {saved_by} "
+        f"and cannot be restored by {spec.world_size}, as not all of their state is replicated. "
         "Keep nodes and tasks_per_node as they were, or start over with --fresh."
     ]
 
@@ -82,7 +91,9 @@ def begin(job: HeldJob, spec: Spec, *, fresh: bool = False, start: StartingPoint
     outcome = state.ending.outcome if state.ending else None
     if outcome in ("finished", "cancelled") and not state.outcome:
         Controller(job).run()
-    changed = changes(state.spec, spec)
+    changed, found = changes(state.spec, spec), conflicts(job.directory, state, spec)
+    if found and (rollback or outcome not in ("finished", "cancelled") or spec.workdir != state.spec.workdir):
+        raise UsageError("\n".join(found))
     if outcome == "cancelled" and not rollback:
         raise OutlastError(
             f"{spec.name} was cancelled. Start it over with --fresh, or from a checkpoint with --from STEP."
@@ -91,8 +102,6 @@ def begin(job: HeldJob, spec: Spec, *, fresh: bool = False, start: StartingPoint
         ignored = f" These changes were not applied: {'; '.join(changed)}." if changed else ""
         job.audience.say(f"{spec.name} has already finished.{ignored} To run it again, add --fresh or --from STEP.")
         return
-    if found := conflicts(job.directory, state, spec):
-        raise UsageError("\n".join(found))
     events: list[ev.Event] = [ev.SettingsChanged(spec, tuple(changed))] if changed else []
     events += [rollback] if rollback else []
     job.record([*events, *[ev.JobResumed()] * bool(outcome)])
@@ -159,6 +168,9 @@ def _move_aside(job: HeldJob) -> None:
         job.load()
         if not job.exists:
             return
+        newest = job.state.newest("local")
+        if newest and newest != job.state.newest("durable") and job.state.outcome not in ("finished", "cancelled"):
+            job.audience.say(f"Dropping step {newest.step} of the earlier run, which is only in scratch.")
         end(job, "cancel")
         name = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime(job.state.created))}-{job.state.id[:6]}"
     except JournalError:

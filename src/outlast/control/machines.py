@@ -57,9 +57,10 @@ def provide(state: State, seen: Observation, now: float) -> list[Event]:
         return [ev.AllocationAbandoned(request.name)]
     if state.attempt and state.attempt.losses and not seen.elastic and _cannot_be_fenced(state, seen):
         return [ev.AllocationAbandoned(request.name)]
-    if seen.elastic and len(holding.lost) > len(request.exclude) and seen.current_allocation(state):
+    if seen.elastic and len(holding.lost) > len(request.exclude) and (allocation := seen.current_allocation(state)):
         count = len(state.nodes) if state.ending and not policy.needs_salvage(state) else wanted
-        return [ev.AllocationRequested(request.name, request.revision + 1, count, (), tuple(holding.lost))]
+        forget = tuple(name for name in allocation.dormant if name not in state.custodians)
+        return [ev.AllocationRequested(request.name, request.revision + 1, count, (), tuple(holding.lost), forget)]
     return []
 
 

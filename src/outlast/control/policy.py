@@ -1,5 +1,7 @@
 """When a job stops trying. The rules are in order, and the first that applies wins."""
 
+from msgspec.structs import replace
+
 from outlast.control.observation import Observation
 from outlast.control.state import State
 from outlast.errors import Exit
@@ -22,6 +24,8 @@ def grant(state: State, wish: Wish) -> list[Event]:
     outcome = state.ending.outcome if state.ending else None
     if wish == "cancel" and outcome not in ("finished", "cancelled"):
         return [ev.JobEnding("cancelled", "user", "at the user's request", Exit.FAILED, abrupt=True)]
+    if wish == "cancel" and state.ending and not state.ending.abrupt and not state.outcome:
+        return [replace(state.ending, abrupt=True)]
     return [] if outcome else [ev.JobEnding("suspended", "user", "at the user's request", Exit.RESUMABLE)]
 
 

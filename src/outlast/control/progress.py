@@ -7,8 +7,8 @@ from outlast.journal.events import Event
 from outlast.wire.control import Phase, TeamReport
 
 UNAWARE = (
-    "nothing checkpoints this command, so every restart begins from zero: "
-    "it has used neither outlast.Checkpointer nor $OUTLAST_SAVE_DIR"
+    "nothing checkpoints this command so far, and until something does, every restart begins from zero. "
+    "It has used neither outlast.Checkpointer nor $OUTLAST_SAVE_DIR, and checkpoint.files is not set"
 )
 _UNAWARE_AFTER = 20.0
 _TEAM_TOPICS = ("durable", "prune", "scratch", "unmatched", "files")

@@ -1,6 +1,7 @@
 """What the journal adds up to. No I/O."""
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from outlast.format.identity import CheckpointId, Span
 from outlast.journal import events as ev
@@ -9,7 +10,7 @@ from outlast.journal.names import IMPORTED_VAULT, vault_of
 from outlast.spec.model import Spec
 from outlast.wire.control import Level, Phase
 
-_RECENT_CHECKPOINTS = 8
+_REMEMBERED_BLAME = 8
 _REMEMBERED_LOSSES = 64
 _LAST = 10**18
 
@@ -75,6 +76,8 @@ class State(Struct):
     nodes: dict[str, ev.NodeJoined] = field(default_factory=dict)
     lost_nodes: dict[str, LostNode] = field(default_factory=dict)
     former_nodes: tuple[str, ...] = ()
+    custodians: set[str] = field(default_factory=set)
+    """Nodes that may hold some of the last checkpoint that an attempt both saved and protected, or of a later one."""
     revived: list[str] = field(default_factory=list)
 
     attempt: Attempt | None = None
@@ -97,7 +100,6 @@ class State(Struct):
     crashed_reading: list[CheckpointId] = field(default_factory=list)
 
     marks: dict[Level, Mark] = field(default_factory=dict)
-    recent: list[CheckpointId] = field(default_factory=list)
     furthest: dict[Level, int] = field(default_factory=dict)
     vaults: list[str] = field(default_factory=list)
     passed_over: list[ev.CheckpointPassedOver] = field(default_factory=list)
@@ -182,6 +184,7 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
             state.holding, state.nodes, state.former_nodes = None, {}, tuple(dict.fromkeys(known))
         case ev.NodeJoined():
             state.nodes[event.name] = event
+            state.custodians.add(event.name)
             state.lost_nodes.pop(event.name, None)
             state.former_nodes = tuple(name for name in state.former_nodes if name != event.name)
         case ev.NodesLost() if holding:
@@ -195,8 +198,8 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
             if not state.attempt:
                 state.interruptions += 1
                 state.flush_tried = True
-            elif set(event.names) & set(state.attempt.plan.nodes):
-                state.attempt.losses.append(event)
+            elif members := tuple(name for name in event.names if name in workers):
+                state.attempt.losses.append(replace(event, names=members))
 
 
 def _apply_to_attempt(state: State, event: Event, time: float) -> None:
@@ -261,7 +264,7 @@ def _count(state: State, attempt: Attempt, end: ev.AttemptEnded, time: float) ->
     if end.cause in OWN_FAULTS:
         state.failures, state.total_failures = state.failures + 1, state.total_failures + 1
         state.hangs += end.cause == "hang"
-        state.blamed = [*state.blamed[-_RECENT_CHECKPOINTS:], end.node] if end.node else state.blamed
+        state.blamed = [*state.blamed[-_REMEMBERED_BLAME:], end.node] if end.node else state.blamed
         if attempt.plan.origin and not attempt.progressed:
             state.crashed_reading.append(attempt.plan.origin)
 
@@ -270,8 +273,8 @@ def _apply_to_checkpoints(state: State, event: Event) -> None:
     match event:
         case ev.CheckpointReached():
             state.marks[event.level] = Mark(event.checkpoint, event.at, event.size)
-            if event.checkpoint not in state.recent:
-                state.recent = [*state.recent[-_RECENT_CHECKPOINTS:], event.checkpoint]
+            if event.level == "protected" and state.attempt and event.checkpoint.attempt == state.attempt.plan.attempt:
+                state.custodians = {*state.nodes, *state.attempt.plan.nodes}
             # Saving the same steps again is no progress: a job that always dies at one step must run out.
             if event.checkpoint.step > state.furthest.get(event.level, 0):
                 state.furthest[event.level] = event.checkpoint.step

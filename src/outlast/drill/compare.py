@@ -14,8 +14,20 @@ class Comparison(NamedTuple):
     difference: str | None
 
 
+def require_within(stage: Stage, patterns: Sequence[str]) -> None:
+    """Through a link, both runs would write the user's real files, and each be compared with itself."""
+    for pattern in patterns:
+        for part in (Path(pattern), *Path(pattern).parents):
+            for name in glob.glob(str(part), root_dir=stage.workdir):  # noqa: PTH207
+                if not (stage.workdir / name).resolve().is_relative_to(stage.workdir.resolve()):
+                    raise UsageError(
+                        f"--compare {pattern}: {name} links out of the working directory. Use a real folder."
+                    )
+
+
 def results(stage: Stage, patterns: Sequence[str], *, required: bool) -> set[str]:
     """Files left over from before would compare equal whatever happened, so they do not count."""
+    require_within(stage, patterns)
     found: set[str] = set()
     for pattern in patterns:
         names = glob.glob(pattern, root_dir=stage.workdir, recursive=True)  # noqa: PTH207 (Path.glob refuses ".")

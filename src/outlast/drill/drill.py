@@ -9,14 +9,14 @@ from typing import NamedTuple
 from outlast import disk
 from outlast.control.job import Audience
 from outlast.control.state import State
-from outlast.drill.compare import Comparison, compare, results
+from outlast.drill.compare import Comparison, compare, require_within, results
 from outlast.drill.faults import FAULTS, Fault
 from outlast.drill.stage import Stage
 from outlast.errors import OutlastError
 from outlast.journal import events as ev
 from outlast.journal import log
 from outlast.spec.model import Every, Spec
-from outlast.units import format_duration
+from outlast.units import format_duration, listing
 
 _CHECKPOINTS = 10
 _LONGEST_DELAY = 1.0
@@ -28,11 +28,14 @@ class Findings(NamedTuple):
 
 
 class Drill:
-    def __init__(self, root: Path, spec: Spec, job_directory: Path, audience: Audience) -> None:
+    def __init__(
+        self, root: Path, spec: Spec, job_directory: Path, patterns: Sequence[str], audience: Audience
+    ) -> None:
+        self._patterns = patterns
         self._root, self._spec, self._skip, self._audience = root, spec, job_directory, audience
 
-    def run(self, patterns: Sequence[str]) -> Findings:
-        every = self._spec.checkpoint.every
+    def run(self) -> Findings:
+        every, patterns = self._spec.checkpoint.every, self._patterns
         if every.kind != "steps":
             self._audience.say("Timing the job, to choose fixed checkpoint steps (--every 'N steps' saves this run).")
             stage = self._stage("timing", Every("never"))
@@ -71,7 +74,13 @@ class Drill:
         return bool(self._spec.checkpoint.files or self._spec.checkpoint.signal)
 
     def _stage(self, name: str, every: Every) -> Stage:
-        return Stage(self._root / name, self._spec, every, self._skip, self._audience)
+        stage = Stage(self._root / name, self._spec, every, self._skip, self._audience)
+        require_within(stage, self._patterns)
+        if name == "unbroken" and stage.links_out:
+            self._audience.say(
+                f"Warning: what the job writes through {listing(stage.links_out)} goes to the real files."
+            )
+        return stage
 
     def _saved_steps(self, stage: Stage, every: Every) -> Sequence[int]:
         events = (entry.event for entry in log.read(stage.directory.journal))

@@ -7,14 +7,18 @@ from typing import NamedTuple
 from outlast import disk, processes
 from outlast.control.state import State
 from outlast.processes import Process
+from outlast.wire.launch import worker_log
 
 
 def kill_a_worker(state: State) -> str:
     node = state.nodes[state.placement[0]]
-    keepers = processes.children(node.agent_pid)
-    # The last keeper is a worker's; one before it may be the startup script's.
-    for pid in processes.children(keepers[-1]) if keepers else ():
-        Process.of(pid).kill()
+    log = str(worker_log(Path("/"), state.attempts, 0, "out"))
+    for keeper in processes.children(node.agent_pid):
+        # Other keepers hold other ranks, standby interpreters, or what the startup script left running.
+        workers = processes.children(keeper)
+        if any(path.endswith(log) for pid in (keeper, *workers) for path in processes.files_being_written(pid)):
+            for pid in workers:
+                Process.of(pid).kill()
     return f"killed a worker on {node.name}"
 
 

@@ -25,6 +25,8 @@ class Stage:
         self._audience = audience
         source = Path(spec.workdir)
         _copy(source, self.workdir, {skip.resolve(), root.parent.resolve(), Path(spec.checkpoint.durable).resolve()})
+        links = (path for path in self.workdir.rglob("*") if path.is_symlink() and not (path / "pyvenv.cfg").exists())
+        self.links_out = [path.name for path in links if not path.resolve().is_relative_to(self.workdir.resolve())]
         self.untouched = {path: _fingerprint(path) for path in self.workdir.rglob("*") if path.is_file()}
 
         def moved(text: str) -> str:

@@ -88,6 +88,7 @@ class AllocationRequested(_Event, frozen=True):
     count: int
     prefer: tuple[str, ...]
     exclude: tuple[str, ...]
+    forget: tuple[str, ...] = ()
 
 
 class AllocationChanged(_Event, frozen=True):

@@ -109,12 +109,12 @@ class Commit:
         floor = max(standing.floor for standing in standings)
         if any(standing.spent for standing in standings):
             latest = [standing.newest.successor() for standing in standings if standing.newest]
-            self._floor = max([self._floor, *latest])
-        elif floor > self._floor:
-            self._unmatched += any(self._floor <= offer < floor for offers in offered for offer in offers)
+            floor = max([floor, *latest])
+        if floor > self._floor:
+            self._unmatched += len({offer for offers in offered for offer in offers if self._floor <= offer < floor})
             self._floor = floor
         if self._unmatched >= _UNMATCHED_BEFORE_WARNING:
-            self.problems["unmatched"] = "ranks are saving different steps; only a step that every rank saved counts"
+            self.problems["unmatched"] = "saves are being dropped: only a step that every rank saved counts"
 
     def _guard(self, checkpoint: CheckpointId, standings: Sequence[Standing], now: float) -> None:
         failures = [each.failure for each in standings if each.failure and each.failure.checkpoint == checkpoint]

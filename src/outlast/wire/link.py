@@ -105,7 +105,14 @@ class Link(Generic[Received]):
                     await writer.drain()
                     await wait_for(self._wake, self.beat)
 
+        def hang_up(task: "asyncio.Task[None]") -> None:
+            """A side that cannot speak must not seem connected. `result` gets the reason logged."""
+            if not task.cancelled():
+                writer.transport.abort()
+                task.result()
+
         speaking = asyncio.create_task(speak())
+        speaking.add_done_callback(hang_up)
         try:
             while True:
                 async with asyncio.timeout(patience):
