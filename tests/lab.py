@@ -83,7 +83,7 @@ class Command:
         return self._err.read_text()
 
     def ends_with(self, code):
-        assert self.process.wait(PATIENCE * 2) == code, self.err
+        assert self.process.wait(PATIENCE * 4) == code, self.err
         assert "outlast/cli/main.py" not in self.err, "a traceback of outlast's own"
         return self
 

@@ -5,7 +5,7 @@ env:
   JAX_PLATFORMS: cpu
   JAX_NUM_CPU_DEVICES: 2  # two devices a node, to have something to shard over
 checkpoint:
-  every: 250 steps
+  every: 100 steps
   durable: none
 restart:
   preload: [jax]

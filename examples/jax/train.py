@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import outlast
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--steps", type=int, default=3000)
+parser.add_argument("--steps", type=int, default=1000)
 args = parser.parse_args()
 
 mesh = Mesh(jax.local_devices(), ("hidden",))

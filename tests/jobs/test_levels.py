@@ -114,6 +114,22 @@ def test_a_job_is_resumed_from_its_durable_location_alone(lab):
     lab.assert_right_result(2)
 
 
+def test_a_failed_fetch_is_exit_4_and_the_same_command_works_once_the_storage_is_back(lab):
+    lab.job(nodes=2, checkpoint={"durable": str(durable := lab.root / "durable")})
+    lab.outlast("submit")
+    lab.reaches("durable", 10)
+    lab.outlast("suspend")
+    saved = lab.status()["step"]
+    shutil.rmtree(lab.scratch)
+    durable.rename(lab.root / "away")
+    lab.finish_at(0)
+    assert f"Step {saved}: no node has any of it; there is no durable copy" in lab.outlast("run", code=4).err
+    (lab.root / "away").rename(durable)
+    lab.outlast("run")
+    assert lab.restored_steps() == {1: {0}, 2: {saved}}
+    lab.assert_right_result(2)
+
+
 def test_keep_every_leaves_older_checkpoints_to_roll_back_to(lab):
     lab.job(checkpoint={"durable": "auto", "keep": 1, "keep_every": "520w"})
     lab.hold_at(15)

@@ -51,7 +51,7 @@ class Attempt:
         self.leader_link = Link(Directive, beat_for(assignment.heartbeat_timeout), changed)
         self.leader_name: str | None = None
         self._leader: Leader | None = None
-        self._team = TeamReport(_free_port()) if assignment.leadership else None
+        self._team = TeamReport(_free_port(assignment.attempt)) if assignment.leadership else None
         self._bench = bench
         self._workers: list[Worker] = []
         self._watcher: FileWatcher | None = None
@@ -217,8 +217,9 @@ class Attempt:
         return {self.leader_name: now - self.leader_link.heard_at} if self.leader_name else {}
 
 
-def _free_port() -> int:
-    for port in random.sample(_MASTER_PORTS, 200):
+def _free_port(attempt: int) -> int:
+    """Attempts draw from different ports, so none meets what the last few left behind."""
+    for port in random.sample(_MASTER_PORTS[attempt % 16 :: 16], 200):
         with socket.socket() as probe, suppress(OSError):
             probe.bind(("", port))
             return port

@@ -32,6 +32,10 @@ class BulkServer:
         self._shelf = shelf
         self._listener = socket.create_server((host, 0), backlog=1024)
         self._listener.setblocking(False)
+        if host.startswith("127."):
+            # There is no network to be careful of, and a pacing algorithm such as BBR doubles the cost per byte.
+            with suppress(OSError):
+                self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._tickets: dict[bytes, tuple[SealedFile, range]] = {}
         self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
 
@@ -86,12 +90,34 @@ def _send(connection: socket.socket, source: SealedFile, span: range) -> None:
             connection.sendfile(source.file, span.start, len(span))
 
 
+class Lines:
+    """TLS connections to other agents, kept for the next checkpoint: a handshake costs as much as megabytes."""
+
+    def __init__(self, client: ssl.SSLContext, patience: float) -> None:
+        self._client, self.patience = client, patience
+        self._idle: dict[str, socket.socket] = {}
+
+    def ask(self, peer: Peer, fetch: Fetch) -> Ticket:
+        # Taken out while in use, so that no two threads ever share one.
+        line = self._idle.pop(peer.name, None) or tls.dial(peer.address, self._client, self.patience)
+        try:
+            ticket: Ticket = frames.exchange(line, fetch, Ticket)
+        except OSError:
+            line.close()
+            raise
+        self._idle[peer.name] = line
+        return ticket
+
+    def close(self) -> None:
+        for line in list(self._idle.values()):
+            line.close()
+
+
 class PeerNetwork:
     """Used by one thread, and aborted from another."""
 
-    def __init__(self, job: str, client: ssl.SSLContext, patience: float) -> None:
-        self._job, self._client, self._patience = job, client, patience
-        self._controls: dict[str, socket.socket] = {}
+    def __init__(self, job: str, lines: Lines) -> None:
+        self._job, self._lines = job, lines
         self._transfers: set[socket.socket] = set()
         self._aborted = False
 
@@ -103,19 +129,12 @@ class PeerNetwork:
 
     def _read(self, peer: Peer, checkpoint: CheckpointId, run: Run, blocks: range) -> Iterator[memoryview]:
         self.check()
-        if peer.name not in self._controls:
-            self._controls[peer.name] = tls.dial(peer.address, self._client, self._patience)
-        request = Fetch(checkpoint, run.name, blocks.start, blocks.stop)
-        try:
-            ticket: Ticket = frames.exchange(self._controls[peer.name], request, Ticket)
-        except OSError:
-            self._controls.pop(peer.name).close()
-            raise
+        ticket = self._lines.ask(peer, Fetch(checkpoint, run.name, blocks.start, blocks.stop))
         if not (seal := ticket.seal):
             raise DamagedError(ticket.error)
         seal.require(self._job, checkpoint, run.name, run.piece)
         buffer = memoryview(bytearray(min(BLOCK, seal.size)))
-        with socket.create_connection((peer.address.host, ticket.port), self._patience) as connection:
+        with socket.create_connection((peer.address.host, ticket.port), self._lines.patience) as connection:
             self._transfers.add(connection)
             connection.sendall(ticket.token)
             for block in blocks:
@@ -134,7 +153,3 @@ class PeerNetwork:
         for connection in list(self._transfers):
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
-
-    def close(self) -> None:
-        for connection in self._controls.values():
-            connection.close()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from outlast import disk
-from outlast.agent.bulk import PeerNetwork, UnreachableError
+from outlast.agent.bulk import Lines, PeerNetwork, UnreachableError
 from outlast.agent.desk import Desk
 from outlast.agent.tasks import Result, in_thread, spawn
 from outlast.agent.unpacking import restore_node
@@ -30,7 +30,7 @@ class Member:
         self, node: str, assignment: Assignment, shelf: Shelf, client: ssl.SSLContext, changed: Callable[[], None]
     ) -> None:
         self._node, self._assignment, self._shelf = node, assignment, shelf
-        self._client, self._changed = client, changed
+        self._lines, self._changed = Lines(client, max(5.0, assignment.heartbeat_timeout)), changed
         self._origin = assignment.restore.checkpoint if assignment.restore else None
         self._slots = Slots(shelf, assignment.serial, assignment.keep)
         self._folder = shelf.root / "ranks" / str(assignment.serial)
@@ -122,6 +122,7 @@ class Member:
             task.cancel()
         for desk in self.desks:
             desk.close()
+        self._lines.close()
         await in_thread(self._slots.close)
         await in_thread(lambda: disk.remove_tree(self._folder))
 
@@ -200,16 +201,9 @@ class Member:
             await in_thread(lambda: self._slots.tidy(limits))
 
     async def _transfer(self, work: Callable[[Transfers], Result]) -> Result:
-        network = PeerNetwork(self._shelf.job, self._client, max(5.0, self._assignment.heartbeat_timeout))
-
-        def run() -> Result:
-            try:
-                return work(Transfers(self._node, self._slots, network))
-            finally:
-                network.close()
-
+        network = PeerNetwork(self._shelf.job, self._lines)
         try:
-            return await in_thread(run)
+            return await in_thread(lambda: work(Transfers(self._node, self._slots, network)))
         finally:
             network.abort()
             for desk in self.desks:

@@ -16,7 +16,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from outlast.client import frameworks, generators
-from outlast.client.encode import aligned, is_stateful
+from outlast.client.encode import aligned, copy_memory, is_stateful
 from outlast.client.frameworks import Build, require_same, require_tag, tag_of, then
 from outlast.client.overlaps import Target, Written
 from outlast.errors import CheckpointError, DamagedError, StateMismatchError
@@ -196,7 +196,9 @@ class Decoder:
             return self.fresh(node)
         saved = self.view(node[1], template.dtype, node[3]) if node[0] == "array" else self.fresh(node)()
         start, end = byte_bounds(template)
-        target = Target(start, end, lambda: np.copyto(template, saved), lambda: template.tobytes() == saved.tobytes())
+        target = Target(
+            start, end, lambda: copy_memory(template, np.asarray(saved)), lambda: template.tobytes() == saved.tobytes()
+        )
         return lambda: template if self.written.write(target) else np.array(saved)
 
     def _into_mapping(self, template: Mapping[Any, Any], node: Any, path: str) -> Build:

@@ -16,10 +16,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from outlast.client import frameworks, generators
+from outlast.cores import in_shares
 from outlast.errors import CheckpointError
 
 ALIGNMENT = 64
 MAX_DEPTH = 100
+_SHARE = 1 << 20
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -74,11 +76,11 @@ class Encoder:
             return [tag, self.encode(generators.state_of(value), path, depth)]
         return self._container(value, path, depth)
 
-    def store(self, size: int, copy: Callable[[memoryview], object], identity: Hashable = None) -> int:
-        """The offset of a buffer that `copy` will fill. Buffers of one identity are stored once."""
+    def store(self, size: int, fill: Callable[[memoryview], object], identity: Hashable = None) -> int:
+        """The offset of a buffer that `fill` will write. Buffers of one identity are stored once."""
         if identity is None or identity not in self._offsets:
             self._offsets[identity] = aligned(self.size)
-            self._buffers.append((aligned(self.size), size, copy))
+            self._buffers.append((aligned(self.size), size, fill))
             self.size = aligned(self.size) + size
         return self._offsets[identity]
 
@@ -89,10 +91,10 @@ class Encoder:
     def copy_into(self, target: memoryview) -> None:
         """The one copy. Padding is zeroed, so that equal states give equal bytes in a reused slot."""
         end = 0
-        for offset, size, copy in self._buffers:
+        for offset, size, fill in self._buffers:
             target[end:offset], end = bytes(offset - end), offset + size
             if size:
-                copy(target[offset:end])
+                fill(target[offset:end])
 
     def _container(self, value: Any, path: str, depth: int) -> list[Any]:
         if isinstance(value, Mapping):
@@ -135,4 +137,13 @@ class Encoder:
 
 
 def copy_array(array: NDArray[Any], target: memoryview) -> None:
-    np.copyto(np.ndarray(array.shape, array.dtype, target), array, casting="no")
+    copy_memory(np.ndarray(array.shape, array.dtype, target), array)
+
+
+def copy_memory(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """The job waits for this, so a large one is spread over its cores."""
+    if source.nbytes < 2 * _SHARE or not (source.flags.c_contiguous and target.flags.c_contiguous):
+        np.copyto(target, source, casting="no")
+        return
+    flat_target, flat_source = (np.asarray(each).reshape(-1).view(np.uint8) for each in (target, source))
+    in_shares(lambda start, stop: np.copyto(flat_target[start:stop], flat_source[start:stop]), source.nbytes, _SHARE)

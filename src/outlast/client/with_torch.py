@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from functools import cache, partial
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from outlast.client.decode import Decoder
-from outlast.client.encode import Encoder
+from outlast.client.encode import Encoder, copy_memory
 from outlast.client.frameworks import Build, require_same, require_tag, then
 from outlast.client.overlaps import Target
 from outlast.errors import CheckpointError
@@ -119,14 +120,14 @@ def _copy_out(tensor: Any, target: memoryview) -> None:
             copy_through(tensor, torch.from_numpy(raw), [(buffer, torch.cuda.Event()) for buffer in _pinned()])
     elif _is_flat_memory(tensor):
         # A plain memcpy is faster than PyTorch's element-wise copy.
-        np.copyto(raw, _bytes(tensor).numpy())
+        copy_memory(raw, _bytes(tensor).numpy())
     else:
         torch.from_numpy(raw).view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _copy_in(target: Any, saved: Any) -> None:
     if _is_flat_memory(target) and target.numel():
-        np.copyto(_bytes(target).numpy(), _bytes(saved).numpy())
+        copy_memory(_bytes(target).numpy(), _bytes(saved).numpy())
     else:
         target.copy_(saved)
 
@@ -172,7 +173,10 @@ def _view(decoder: Decoder, node: Any) -> Any:
     if 0 in shape:
         return torch.empty(shape, dtype=dtype)
     raw = decoder.view(node[1], np.uint8, [*shape, dtype.itemsize]).reshape(-1)
-    return torch.from_numpy(raw).view(dtype).view(shape)
+    with warnings.catch_warnings():
+        # It is only ever copied from.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(raw).view(dtype).view(shape)
 
 
 def _into_module(decoder: Decoder, module: Any, node: Any, path: str) -> Build:

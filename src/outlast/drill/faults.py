@@ -23,7 +23,11 @@ def kill_a_worker(state: State) -> str:
 
 
 def lose_a_node(state: State) -> str:
-    node = state.nodes[state.placement[min(state.spec.nodes, state.spec.world_size) // 2]]
+    nodes = [state.nodes[name] for name in state.placement]
+    node = nodes[len(nodes) // 2]
+    # Losing a node that holds only parity would leave nothing to rebuild.
+    if not any(Path(node.scratch).glob("checkpoints/*/rank-*.piece")):
+        node = nodes[0]
     for process in [Process.of(pid) for pid in (node.agent_pid, *processes.descendants(node.agent_pid))]:
         process.kill()
     disk.remove_tree(Path(node.scratch))

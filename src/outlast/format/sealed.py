@@ -6,7 +6,9 @@ The label's digest is the hash of the block hashes, so whoever trusts a label ca
 import mmap
 import os
 import struct
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -20,7 +22,8 @@ HASH_SIZE = 16
 _MAGIC = b"OUTLAST\n"
 _FOOTER = struct.Struct("<16sII8s")
 _MAX_LABEL = 1 << 24
-_BLOCKS_PER_THREAD, _MOST_THREADS = 32, 4
+_WINDOW = 16 * BLOCK
+"""Mapping is cheaper than reading, but what is mapped counts as the agent's memory."""
 
 
 def hash_block(block: memoryview | bytes) -> bytes:
@@ -28,20 +31,7 @@ def hash_block(block: memoryview | bytes) -> bytes:
 
 
 def hash_blocks(content: memoryview) -> list[bytes]:
-    """On several cores when there is much: whoever waits for this has nothing else to do."""
-    starts = range(0, len(content), BLOCK)
-    share = max(_BLOCKS_PER_THREAD, -(-len(starts) // min(_MOST_THREADS, len(os.sched_getaffinity(0)))))
-    shares = [starts[first : first + share] for first in range(0, len(starts), share)]
-
-    def work(own: range) -> list[bytes]:
-        return [hash_block(content[start : start + BLOCK]) for start in own]
-
-    if len(shares) < 2:
-        return work(starts)
-    from concurrent.futures import ThreadPoolExecutor
-
-    with ThreadPoolExecutor(len(shares)) as pool:
-        return [found for hashes in pool.map(work, shares) for found in hashes]
+    return [hash_block(content[start : start + BLOCK]) for start in range(0, len(content), BLOCK)]
 
 
 def digest_of(hashes: bytes | bytearray) -> str:
@@ -115,6 +105,7 @@ class SealedFile:
     """Reads a sealed file, and hands out no block that fails its hash."""
 
     def __init__(self, path: Path) -> None:
+        self._mapping: mmap.mmap | None = None
         try:
             self.file = path.open("rb", buffering=0)
         except FileNotFoundError:
@@ -131,6 +122,9 @@ class SealedFile:
 
     def __exit__(self, *_: object) -> None:
         self.file.close()
+        if self._mapping and len(self._mapping) > _WINDOW:
+            # Unmapping takes a third as long as copying, and nobody needs to wait for it.
+            threading.Thread(target=_unmap, args=(self._mapping,)).start()
 
     def blocks(self, wanted: range | None = None) -> Iterator[memoryview]:
         """Each view is valid until the next is asked for."""
@@ -142,15 +136,28 @@ class SealedFile:
             yield view
 
     def mapped(self) -> memoryview:
-        """All of the content, verified, without a copy. Writing to it does not reach the file."""
-        content = memoryview(mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_COPY))[: self.seal.size]
-        for block, found in enumerate(hash_blocks(content)):
-            self.seal.check(block, found)
+        """All of the content, verified, without a copy."""
+        from outlast.cores import in_shares
+
+        self._mapping = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+        content = memoryview(self._mapping)[: self.seal.size]
+
+        def check(first: int, end: int) -> None:
+            for block, found in enumerate(hash_blocks(content[first * BLOCK : end * BLOCK]), first):
+                self.seal.check(block, found)
+
+        in_shares(check, blocks_in(self.seal.size), 8)
         return content
 
     def verify(self) -> None:
         for _ in self.blocks():
             pass
+
+
+def _unmap(mapping: mmap.mmap) -> None:
+    # If views of it are still held, it goes when they do.
+    with suppress(BufferError):
+        mapping.close()
 
 
 class ContentWriter:
@@ -171,13 +178,13 @@ class ContentWriter:
 
     def adopt(self, size: int) -> None:
         """Take as content the first `size` bytes that someone else has already written."""
-        buffer = memoryview(bytearray(min(BLOCK, size)))
-        while self.size < size:
-            got = os.preadv(self._descriptor, [buffer[: size - self.size]], self.size)
-            if got < min(BLOCK, size - self.size):
-                raise DamagedError("the saved state was cut short in scratch")
-            self._hashes += hash_block(buffer[:got])
-            self.size += got
+        if os.fstat(self._descriptor).st_size < size:
+            raise DamagedError("the saved state was cut short in scratch")
+        for start in range(0, size, _WINDOW):
+            length, flags = min(_WINDOW, size - start), mmap.MAP_SHARED | mmap.MAP_POPULATE
+            with mmap.mmap(self._descriptor, length, flags, mmap.PROT_READ, offset=start) as window:
+                self._hashes += b"".join(hash_blocks(memoryview(window)))
+        self.size = size
 
     def seal(self, label: Label) -> None:
         end = trailer(label, bytes(self._hashes))
