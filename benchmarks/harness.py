@@ -43,7 +43,9 @@ class Job:
 def job(command, **keys):
     with tempfile.TemporaryDirectory() as folder:
         made = Job(Path(folder))
-        (made.folder / "outlast.yaml").write_text(json.dumps({"command": command, "notices": "none"} | keys))
+        (made.folder / "outlast.yaml").write_text(
+            json.dumps({"name": "bench", "command": command, "notices": "none"} | keys)
+        )
         try:
             yield made
         finally:

@@ -62,7 +62,7 @@ def scaling():
             worker("protect", int(gibibytes * 512), "stay"), nodes=2, checkpoint=settings | {"durable_every": "1h"}
         ) as running:
             running.outlast("submit")
-            found = results(until(lambda running=running: running.outlast("logs")))
+            found = results(until(lambda running=running: running.lines(".outlast/bench/logs/attempt-1/rank-0.out"))[0])
             agents = [psutil.Process(node["agent_pid"]) for node in running.json("status")["nodes"]]
             peaks = [peak_memory(agent.pid) + found["overhead"] for agent in agents]
         row(

@@ -8,7 +8,6 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -105,7 +104,7 @@ class SealedFile:
     """Reads a sealed file, and hands out no block that fails its hash."""
 
     def __init__(self, path: Path) -> None:
-        self._mapping: mmap.mmap | None = None
+        self._mappings: list[mmap.mmap] = []
         try:
             self.file = path.open("rb", buffering=0)
         except FileNotFoundError:
@@ -122,9 +121,10 @@ class SealedFile:
 
     def __exit__(self, *_: object) -> None:
         self.file.close()
-        if self._mapping and len(self._mapping) > _WINDOW:
-            # Unmapping takes a third as long as copying, and nobody needs to wait for it.
-            threading.Thread(target=_unmap, args=(self._mapping,)).start()
+        if self._mappings and self.seal.size > _WINDOW:
+            # Unmapping takes a third as long as copying, and nobody needs to wait for it. Only our reference
+            # is dropped: `close` would pull the pages from under any NumPy view that is still about.
+            threading.Thread(target=self._mappings.clear).start()
 
     def blocks(self, wanted: range | None = None) -> Iterator[memoryview]:
         """Each view is valid until the next is asked for."""
@@ -139,8 +139,8 @@ class SealedFile:
         """All of the content, verified, without a copy."""
         from outlast.cores import in_shares
 
-        self._mapping = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
-        content = memoryview(self._mapping)[: self.seal.size]
+        self._mappings.append(mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ))
+        content = memoryview(self._mappings[-1])[: self.seal.size]
 
         def check(first: int, end: int) -> None:
             for block, found in enumerate(hash_blocks(content[first * BLOCK : end * BLOCK]), first):
@@ -152,12 +152,6 @@ class SealedFile:
     def verify(self) -> None:
         for _ in self.blocks():
             pass
-
-
-def _unmap(mapping: mmap.mmap) -> None:
-    # If views of it are still held, it goes when they do.
-    with suppress(BufferError):
-        mapping.close()
 
 
 class ContentWriter:
