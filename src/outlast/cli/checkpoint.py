@@ -25,7 +25,7 @@ _job_argument = click.argument("name", required=False, metavar="[JOB]")
 
 @click.group("checkpoint")
 def checkpoint() -> None:
-    """Ask for a checkpoint, list them, check their hashes, or export one."""
+    """Take, list, verify or export checkpoints."""
 
 
 @checkpoint.command("now")

@@ -63,7 +63,7 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
 @click.argument("names", nargs=-1, metavar="[JOB]...")
 @click.option("--foreground", is_flag=True, help="Stay with the job until it ends, as `run` does.")
 def resume(names: tuple[str, ...], foreground: bool) -> int:
-    """Carry on with jobs that are suspended, failed, or without a controller."""
+    """Carry on with suspended, failed or unattended jobs."""
     worst = 0
     for directory in [directories.find(name) for name in names or [None]]:
         with Console(directory) as console:
