@@ -27,7 +27,7 @@ PATIENCE = 90
 def require(available, what):
     """Skips on a user's machine; in CI, where everything is installed, fails."""
     if not available:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is not installed")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing")
 
 
 def needs(*modules):

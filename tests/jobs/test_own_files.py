@@ -91,6 +91,13 @@ def test_the_signal_waits_for_a_handler_and_brings_a_last_save(lab):
     assert lab.outlast("run").out == f"from {last}\ndone\n"
 
 
+def test_one_file_that_is_written_over_at_every_signal_gets_protected(lab):
+    command = "trap 'date +%N > state' USR1; while :; do sleep 0.05; done"
+    lab.job(command, checkpoint={"files": "state", "signal": "USR1", "every": "500ms"})
+    lab.outlast("submit")
+    assert lab.reaches("protected", 2)["attempt"] == 1
+
+
 def test_a_first_checkpoint_that_was_torn_is_not_resumed_from(lab):
     command = "[ ! -e state.bin ] || exit 9; [ $OUTLAST_ATTEMPT = 2 ] || { sleep 0.1; echo half > state.bin; exit 1; }"
     lab.job(command, checkpoint={"files": "state.bin"}, restart={"max_failures": 1})

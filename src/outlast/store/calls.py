@@ -16,6 +16,8 @@ from outlast.wire.team import Call, Standing
 FIRST_AUTO_INTERVAL = 30.0
 """`every: auto` knows nothing of a save's cost until it has seen one."""
 SHORTEST_AUTO_INTERVAL = 10.0
+_REPEAT_AFTER = 5.0
+"""An unanswered call is not repeated sooner: a program signalled without pause never lets its files settle."""
 
 
 class Calls:
@@ -47,7 +49,8 @@ class Calls:
 
     def _interval(self, cost: float | None) -> float | None:
         if self._lead.interval != "auto":
-            return self._lead.interval
+            interval = self._lead.interval
+            return max(interval, _REPEAT_AFTER) if interval and self.call.wanted else interval
         if cost is None:
             return FIRST_AUTO_INTERVAL
         return max(SHORTEST_AUTO_INTERVAL, daly(cost, self._lead.mtbi))
