@@ -109,4 +109,4 @@ def test_files_from_before_the_job_are_left_alone_and_pointed_out(lab):
     (lab.work / "state.bin").write_text("mine")
     lab.job("cat state.bin", checkpoint={"files": "state.bin"})
     run = lab.outlast("run")
-    assert (run.out, "state.bin is from before this job" in run.err) == ("mine", True)
+    assert (run.out, "'state.bin' is from before this job" in run.err) == ("mine", True)

@@ -6,7 +6,7 @@ from outlast.control.state import Attempt, State
 from outlast.errors import Exit
 from outlast.journal import events as ev
 from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS, AttemptStopping, Event
-from outlast.wire.control import AttemptReport, Phase, Source, TeamReport
+from outlast.wire.control import AttemptReport, Level, Phase, Source, TeamReport
 
 _SLOW_FLUSH = 10.0
 Reports = dict[str, AttemptReport]
@@ -65,12 +65,26 @@ def _preparing(state: State, attempt: Attempt, reports: Reports, team: TeamRepor
     if any(report.sources is None for report in reports.values()):
         return []
     if attempt.plan.salvage:
-        return [AttemptStopping(Phase.FLUSH if attempt.plan.origin else Phase.CLOSE)]
+        return [
+            *_unreported_flush(state, attempt),
+            AttemptStopping(Phase.FLUSH if attempt.plan.origin else Phase.CLOSE),
+        ]
     sources: dict[Source, list[int]] = {}
     for report in reports.values():
         for rank, source in (report.sources or {}).items():
             sources.setdefault(source, []).append(rank)
     return [ev.AttemptLaunched(attempt.plan.attempt, team.master_port, {s: tuple(r) for s, r in sources.items()})]
+
+
+def _unreported_flush(state: State, attempt: Attempt) -> list[Event]:
+    """One that was completed just as the attempt before was closed."""
+    found = attempt.plan.durable
+    levels: tuple[Level, ...] = ("protected", "durable")
+    return [
+        ev.CheckpointReached(level, found.checkpoint, found.time, found.size, 0)
+        for level in levels
+        if found and ((newest := state.newest(level)) is None or newest < found.checkpoint)
+    ]
 
 
 def _starting(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
