@@ -37,6 +37,10 @@ class JobHeldError(OutlastError):
     exit_code = Exit.RESUMABLE
 
 
+class SimulationError(OutlastError):
+    """The program found fault with its input, and would again."""
+
+
 class JournalError(OutlastError):
     """The job's journal is damaged, or was written by a newer version."""
 
@@ -60,5 +64,9 @@ def explain(error: BaseException) -> str:
     text = str(error) or ("no answer in time" if isinstance(error, TimeoutError) else type(error).__name__)
     if isinstance(error, OSError) and error.strerror:
         text = f"{error.strerror}: {error.filename}" if error.filename else error.strerror
-    # A file's name need not be UTF-8, but a message must.
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """A file's name need not be UTF-8, but a message must."""
     return text.encode(errors="backslashreplace").decode()

@@ -5,6 +5,7 @@ import random
 import signal
 import socket
 import ssl
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -182,6 +183,7 @@ class Attempt:
     def _start(self, desk: Desk, master_port: int, now: float) -> Worker:
         assignment, desk.active_at = self._assignment, now
         env = desk.environment() | {
+            "OUTLAST_PYTHON": sys.executable,
             "OUTLAST_NODE": self._config.node,
             "OUTLAST_RANK": str(desk.rank),
             "RANK": str(desk.rank),

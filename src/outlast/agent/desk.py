@@ -13,10 +13,10 @@ from outlast.errors import CheckpointError, explain
 from outlast.format.identity import CheckpointId, Extent, Label, piece_name
 from outlast.store.shelf import PIECE_SLOTS, Slots
 from outlast.wire import board, frames, worker
-from outlast.wire.control import Assignment
+from outlast.wire.control import Assignment, Complaint
 from outlast.wire.link import read_message
 from outlast.wire.team import Call, Progress
-from outlast.wire.worker import Busy, Claim, Hello, Offer, Part, Reply, Wait, WorkerRequest
+from outlast.wire.worker import Busy, Claim, GiveUp, Hello, Note, Offer, Part, Reply, Wait, WorkerRequest
 
 _MOST_WAITING, _MATCH_PATIENCE = 8, 10.0
 """Folders of one rank that wait for the other ranks, and for how long, before more are refused."""
@@ -42,6 +42,8 @@ class Desk:
         self.blocked = 0.0
         self.total_steps: int | None = None
         self.complaint: str | None = None
+        self.notes: dict[str, str] = {}
+        self.gave_up: Complaint | None = None
         self.checkpointing = self.connected = self.exited = self.waiting = self.urgent = False
         self.active_at = self.busy_until = time.monotonic()
         self.left_at: float | None = None
@@ -93,7 +95,7 @@ class Desk:
         # The file stays until all ranks have saved one step, so ranks that each look for it end up agreeing.
         if call.wanted and call.number != self._call.number:
             self._called_at = time.monotonic()
-            (self.folder / "due").touch()
+            (self.folder / "due").write_bytes(worker.URGENT * call.urgent)
         elif self._call.wanted and not call.wanted:
             (self.folder / "due").unlink(missing_ok=True)
         if progress.failure and progress.failure != self._progress.failure:
@@ -220,6 +222,11 @@ class Desk:
                 return self._outcome() or Reply()
             case Busy(seconds):
                 self.busy_until = time.monotonic() + seconds
+            case Note(topic, message):
+                self.notes = {key: text for key, text in (self.notes | {topic: message}).items() if text}
+            case GiveUp(failure):
+                self.gave_up = failure
+                await self._until(lambda: False)
             case _:
                 self._raise_pending_error()
         return Reply()

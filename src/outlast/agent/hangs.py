@@ -34,7 +34,9 @@ def take_pulse(desks: Sequence[Desk], frozen: Mapping[int, float], now: float) -
     frozen_for, frozen_rank = max(((span, rank) for rank, span in frozen.items() if span), default=(0, None))
     return Pulse(
         step=min(steps, default=None),
-        total_steps=next((desk.total_steps for desk in desks if desk.total_steps), None),
+        total_steps=next(
+            filter(None, (desk.total_steps or desk.board.cells[board.TOTAL_STEPS] for desk in desks)), None
+        ),
         checkpointing=any(desk.checkpointing for desk in desks),
         quiet_rank=quiet_rank,
         quiet_for=quiet_for,
@@ -44,6 +46,8 @@ def take_pulse(desks: Sequence[Desk], frozen: Mapping[int, float], now: float) -
         frozen_rank=frozen_rank,
         frozen_for=frozen_for,
         complaint=next((desk.complaint for desk in desks if desk.complaint), None),
+        notes={topic: message for desk in desks for topic, message in desk.notes.items()},
+        gave_up=next((desk.gave_up for desk in desks if desk.gave_up), None),
     )
 
 

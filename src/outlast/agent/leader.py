@@ -84,7 +84,7 @@ class Leader:
         checkpointing = bool(self._origin or self._assignment.own_files or self._assignment.save_signal)
         checkpointing |= any(pulse.checkpointing for pulse in pulses)
         self._note_phase_done(standings, now, checkpointing=checkpointing)
-        problems = dict(commit.problems)
+        problems = commit.problems | {topic: note for pulse in pulses for topic, note in pulse.notes.items()}
         if complaint := next((pulse.complaint for pulse in pulses if pulse.complaint), None):
             problems["files"] = complaint
         return TeamReport(
@@ -98,6 +98,7 @@ class Leader:
             hung_rank=self._verdict[0] if self._verdict else None,
             hang=self._verdict[1] if self._verdict else None,
             problems=problems,
+            gave_up=next((pulse.gave_up for pulse in pulses if pulse.gave_up), None),
         )
 
     def close(self) -> None:
@@ -119,7 +120,7 @@ class Leader:
 
     def _note_phase_done(self, standings: list[Standing], now: float, *, checkpointing: bool) -> None:
         if self._phase == Phase.SAVE:
-            hopeless = any(standing.spent for standing in standings)
+            hopeless = any(each.spent or each.pulse.gave_up or "held" in each.pulse.notes for each in standings)
             unaware = not checkpointing and now > self._phase_since + max(_UNAWARE_WAIT, (now - self._since) / 10)
             done = not self._calls.call.wanted or hopeless or unaware
         else:

@@ -1,13 +1,14 @@
 """check."""
 
-import os
 import shutil
 from pathlib import Path
 from typing import Any
 
 import click
 
+from outlast.apps.survey import TITLES, Survey
 from outlast.backends.local import default_scratch
+from outlast.cli import simulation
 from outlast.cli.options import JobArguments, job_command
 from outlast.cli.output import json_option, plain, print_json, print_table
 from outlast.control import job as jobs
@@ -17,12 +18,14 @@ from outlast.control.state import State
 from outlast.errors import Exit, UsageError
 from outlast.journal.names import vault_of
 from outlast.spec.changes import changes
+from outlast.spec.commands import mentions
+from outlast.spec.load import WRAP_SIGNS
 from outlast.spec.model import Spec
 from outlast.store.placement import data_chunks, group_positions, losses_survived
 from outlast.store.shelf import PARITY_SLOTS, PIECE_SLOTS
 from outlast.units import format_size, plural
 
-_SIGNS_OF_SAVING = (b"Checkpointer", b"OutlastCallback", b"OUTLAST_SAVE_DIR")
+_SIGNS_OF_SAVING = (b"Checkpointer", b"OutlastCallback", b"OUTLAST_SAVE_DIR", *WRAP_SIGNS)
 
 
 @job_command("check")
@@ -37,7 +40,7 @@ def check(arguments: JobArguments, as_json: bool) -> int:
             start.find_in(directory, state)
     if obstacles := lifecycle.obstacles(spec) + (lifecycle.conflicts(directory, state, spec) if state else []):
         raise UsageError("\n".join(obstacles))
-    found = _assess(arguments, state)
+    found = _assess(arguments, state, simulation.surveyed(spec, directory if state else None)[1])
     if as_json:
         print_json(found)
         return Exit.FINISHED
@@ -55,6 +58,7 @@ def check(arguments: JobArguments, as_json: bool) -> int:
             "machines",
             f"{size}, on the {spec.backend} back end",
         ],
+        *([["program", _program(spec, found["total_steps"])]] if spec.app != "generic" else []),
         ["checkpoints", _cadence(spec)],
         ["redundancy", redundancy["summary"]],
         ["durable", f"the newest {spec.checkpoint.keep}, in {found['durable']}" if found["durable"] else "none"],
@@ -70,7 +74,7 @@ def check(arguments: JobArguments, as_json: bool) -> int:
     return Exit.FINISHED
 
 
-def _assess(arguments: JobArguments, state: State | None) -> dict[str, Any]:
+def _assess(arguments: JobArguments, state: State | None, survey: Survey | None) -> dict[str, Any]:
     spec, directory = arguments.spec, arguments.directory
     job_id = state.id if state else "JOB-ID"
     vault, losses = vault_of(spec, job_id), losses_survived(spec.redundancy)
@@ -99,11 +103,19 @@ def _assess(arguments: JobArguments, state: State | None) -> dict[str, Any]:
     else:
         lost = f"more than {plural(losses, 'node')} of a group at once" if groups else "any node's disk"
         unprotected.append(f"losing {lost}: the job would stop with exit code 4, as there is no durable copy")
-    unprotected.append("work since the last checkpoint, and files that the job writes outside it")
+    findings = survey.findings if survey else []
+    unprotected += [str(each) for each in findings if each.holds]
+    warnings += [str(each) for each in findings if not each.holds]
+    if spec.app != "generic" and not survey:
+        warnings.append("the shell decides what the program reads, so its input is examined only as it starts")
+    outside = ", and files that the job writes outside it" * (spec.app == "generic")
+    unprotected.append(f"work since the last checkpoint{outside}")
     return {
         "name": spec.name,
         "start": _start(arguments, state),
         "changes": changes(state.spec, spec) if state else [],
+        "app": spec.app,
+        "total_steps": survey.total_steps if survey else None,
         "backend": spec.backend,
         "nodes": spec.nodes,
         "spares": spec.spares,
@@ -135,6 +147,11 @@ def _start(arguments: JobArguments, state: State | None) -> str:
     return f"from the checkpoint at step {newest.step}" if newest else "from zero"
 
 
+def _program(spec: Spec, total_steps: int | None) -> str:
+    length = f" for {plural(total_steps, 'step')}" if total_steps else ""
+    return f"{TITLES[spec.app]}{length}, resumed from its unmodified input"
+
+
 def _cadence(spec: Spec) -> str:
     words = {"auto": "at Daly's interval, from the measured cost of a save", "never": "only when asked for"}
     return words.get(spec.checkpoint.every.kind, f"every {spec.checkpoint.every}")
@@ -153,13 +170,6 @@ def _redundancy(spec: Spec, groups: list[list[int]], overhead: float) -> str:
 
 
 def _seems_to_save(spec: Spec) -> bool:
-    if spec.checkpoint.files or any(sign.decode() in spec.command_line for sign in _SIGNS_OF_SAVING):
-        return True
-    for word in spec.command.split() if isinstance(spec.command, str) else spec.command:
-        path = Path(spec.workdir, word.strip("'\""))
-        if os.path.isfile(path) and os.access(path, os.R_OK):  # noqa: PTH113 (Path.is_file raises on long words)
-            with path.open("rb") as file:
-                head = file.read(1 << 24)
-            if any(sign in head for sign in _SIGNS_OF_SAVING):
-                return True
-    return False
+    return (
+        spec.app != "generic" or bool(spec.checkpoint.files) or mentions(spec.command, spec.workdir, _SIGNS_OF_SAVING)
+    )

@@ -7,12 +7,15 @@ from pathlib import Path
 import click
 
 from outlast import disk
+from outlast.cli import simulation
 from outlast.cli.console import Console
 from outlast.cli.options import JobArguments, job_command
 from outlast.cli.output import json_option, plain, print_json, say
 from outlast.control import lifecycle
 from outlast.drill.drill import Drill
 from outlast.errors import Exit, UsageError
+from outlast.spec.commands import mentions
+from outlast.spec.load import WRAP_SIGNS
 from outlast.units import plural
 
 
@@ -26,7 +29,7 @@ def drill(arguments: JobArguments, patterns: tuple[str, ...], as_json: bool) -> 
     spec = arguments.spec
     patterns = tuple(pattern.removeprefix(f"{spec.workdir}/") for pattern in patterns or spec.outputs)
     mistakes = lifecycle.obstacles(spec)
-    if not patterns:
+    if not patterns and spec.app == "generic" and not mentions(spec.command, spec.workdir, WRAP_SIGNS):
         mistakes.append("say which files hold the job's result: --compare 'out/*.npy'")
     if any(Path(pattern).is_absolute() or ".." in Path(pattern).parts for pattern in patterns):
         mistakes.append("--compare takes paths within the working directory: each run has its own copy of only that")
@@ -35,6 +38,9 @@ def drill(arguments: JobArguments, patterns: tuple[str, ...], as_json: bool) -> 
     if mistakes:
         raise UsageError("\n".join(mistakes))
 
+    spec, survey = simulation.surveyed(spec, None)
+    for finding in survey.findings if survey else ():
+        say(f"Warning: {finding}.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     root = Path(tempfile.mkdtemp(prefix="outlast-drill-"))
     try:

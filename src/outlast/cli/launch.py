@@ -9,6 +9,7 @@ import click
 
 from outlast import disk
 from outlast.backends.base import Request
+from outlast.cli import simulation
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
 from outlast.cli.options import JobArguments, job_command
@@ -76,9 +77,11 @@ def resume(names: tuple[str, ...], foreground: bool) -> int:
                 continue
             with job:
                 job.load()
+                spec = job.state.spec
                 if job.state.outcome != "finished":
-                    _require_no_obstacles(job.state.spec)
-                lifecycle.begin(job, job.state.spec)
+                    _require_no_obstacles(spec)
+                    spec = _surveyed(spec, directory, console)
+                lifecycle.begin(job, spec)
                 code = _drive(job, console, relaying=True) if foreground else None
             worst = max(worst, _detach(job, console) if code is None else code)
     return worst
@@ -100,11 +103,19 @@ def _require_no_obstacles(spec: Spec) -> None:
         raise UsageError("\n".join(obstacles))
 
 
+def _surveyed(spec: Spec, directory: JobDirectory | None, console: Console) -> Spec:
+    spec, survey = simulation.surveyed(spec, directory)
+    for finding in survey.findings if survey else ():
+        console.say(f"Warning: {finding}.")
+    return spec
+
+
 @contextmanager
 def _take(arguments: JobArguments, console: Console) -> Iterator[HeldJob]:
     spec, directory = arguments.spec, arguments.directory
     _require_no_obstacles(spec)
     directory.require_own()
+    spec = _surveyed(spec, None if arguments.fresh else directory, console)
     start = (
         StartingPoint.parse(arguments.start_from, directory, spec, fresh=arguments.fresh)
         if arguments.start_from is not None

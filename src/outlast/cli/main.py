@@ -15,6 +15,7 @@ _MODULES = {
     "submit": "launch",
     "check": "check",
     "drill": "drill",
+    "wrap": "wrap",
     "list": "look",
     "status": "look",
     "logs": "logs",

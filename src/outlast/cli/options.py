@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from outlast.cli.output import say
+from outlast.cli.simulation import with_standard_input
 from outlast.errors import UsageError
 from outlast.journal.directory import HOME, JobDirectory
 from outlast.spec import veloc
@@ -95,6 +96,7 @@ def _gather(given: dict[str, Any]) -> JobArguments:
     for flag, (_, key, _) in _SHORTCUTS.items():
         if (text := given.pop(flag)) is not None:
             overrides.append(Override(f"--{flag}", key, text))
-    spec = load(Path(files[0]) if files else None, overrides, command)
+    named = next((each.text for each in reversed(overrides) if each.key == "app"), None)
+    spec = load(Path(files[0]) if files else None, overrides, with_standard_input(command, named))
     directory = JobDirectory(Path(given.pop("folder") or Path(HOME, spec.name)).absolute())
     return JobArguments(spec, directory, given.pop("fresh"), given.pop("start_from"))

@@ -1,6 +1,7 @@
 """For the callbacks: checkpoints that a training framework writes as a folder, which all ranks restore from."""
 
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -38,4 +39,4 @@ class FolderCheckpointer(Checkpointer):
     def hand_over(self, step: int, fill: Callable[[Path], object]) -> None:
         """Every rank calls this once the framework has saved. Rank 0's `fill` puts the files into a new folder."""
         if isinstance(self._session, Supervised):
-            self._session.save_folder(self._checked(step), fill)
+            self._session.save_folder(self._checked(step), fill, time.perf_counter())

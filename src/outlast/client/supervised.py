@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from fcntl import LOCK_EX, LOCK_UN, flock
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from outlast.client import decode
 from outlast.client.slots import Mappings, Snapshot
-from outlast.errors import CheckpointError, explain
+from outlast.errors import CheckpointError, explain, printable
 from outlast.format.identity import SHARED, Extent
 from outlast.format.sealed import SealedFile
 from outlast.wire import frames, worker
@@ -24,16 +24,18 @@ from outlast.wire.board import (
     STEP,
     STEP_TIME_NS,
     TARGET,
+    TOTAL_STEPS,
     Board,
 )
-from outlast.wire.worker import Busy, Claim, Hello, Offer, Part, Poll, Reply, Wait, WorkerRequest
+from outlast.wire.control import Complaint
+from outlast.wire.worker import Busy, Claim, GiveUp, Hello, Note, Offer, Part, Poll, Reply, Wait, WorkerRequest
 
 
 class Supervised:
     def __init__(self, folder: Path, total_steps: int | None) -> None:
         self.rank, self.world_size = int(os.environ["OUTLAST_RANK"]), int(os.environ["OUTLAST_WORLD_SIZE"])
         self.every_steps = int(os.environ.get("OUTLAST_EVERY_STEPS", 0))
-        self._folder, self._mappings = folder, Mappings()
+        self.folder, self._mappings = folder, Mappings()
         self._socket = socket.socket(socket.AF_UNIX)
         self._socket.settimeout(None)
         try:
@@ -65,12 +67,8 @@ class Supervised:
 
     def called_for(self, step: int) -> bool:
         """Post the step, and say whether it is the one agreed on. This is the hot path of `due`."""
-        cells, now = self._cells, time.monotonic_ns()
-        if (before := cells[STEP_TIME_NS]) and now - before > cells[LONGEST_STEP_NS]:
-            cells[LONGEST_STEP_NS] = now - before
-        cells[STEP_TIME_NS] = now
-        if cells[HAS_ERROR]:
-            self._ask(Poll())
+        cells = self._cells
+        self._stamp()
         flock(self._lock, LOCK_EX)
         cells[STEP] = step
         round_number = cells[ROUND]
@@ -94,11 +92,27 @@ class Supervised:
         parts = tuple(Part(part, slots[part], snapshot.size) for part, snapshot in snapshots.items())
         self._ask(Offer(step, extent, parts, time.perf_counter() - started))
 
-    def save_folder(self, step: int, fill: Callable[[Path], object]) -> None:
-        started, parts = time.perf_counter(), []
+    def post(self, step: int, total_steps: int) -> None:
+        """For a program that learns of calls from the due file, and needs no agreement on a step."""
+        self._cells[STEP], self._cells[TOTAL_STEPS] = step, total_steps
+        self._stamp()
+
+    def post_life(self) -> None:
+        self._cells[STEP_TIME_NS] = time.monotonic_ns()
+
+    def note(self, topic: str, message: str | None) -> None:
+        self._ask(Note(printable(topic), message and printable(message)))
+
+    def fail(self, message: str, exit_code: int | None) -> NoReturn:
+        """Ends the job with that code or, with none, only the attempt."""
+        self._ask(GiveUp(Complaint(printable(message), exit_code)))
+        raise AssertionError("there is no answer to this")
+
+    def save_folder(self, step: int, fill: Callable[[Path], object], started: float) -> None:
+        parts = []
         self._ask(Claim(step, ()))
         if self.rank == 0:
-            folder = self._folder / "taken" / f"handed-{os.urandom(4).hex()}"
+            folder = self.folder / "taken" / f"handed-{os.urandom(4).hex()}"
             with self._naming_scratch(step), self._excused():
                 folder.mkdir()
                 fill(folder)
@@ -116,6 +130,14 @@ class Supervised:
         self._board.close()
         self._mappings.close()
 
+    def _stamp(self) -> None:
+        cells, now = self._cells, time.monotonic_ns()
+        if (before := cells[STEP_TIME_NS]) and now - before > cells[LONGEST_STEP_NS]:
+            cells[LONGEST_STEP_NS] = now - before
+        cells[STEP_TIME_NS] = now
+        if cells[HAS_ERROR]:
+            self._ask(Poll())
+
     @contextmanager
     def _excused(self) -> Iterator[None]:
         """Our own work is no hang, however large the state."""
@@ -132,7 +154,7 @@ class Supervised:
         except OSError as error:
             raise CheckpointError(
                 f"step {step} was not saved: scratch cannot take it ({explain(error)}). "
-                f"Make room in {self._folder.parents[2]}, or set checkpoint.scratch."
+                f"Make room in {self.folder.parents[2]}, or set checkpoint.scratch."
             ) from None
 
     def _ask(self, request: WorkerRequest) -> Reply:

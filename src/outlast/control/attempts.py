@@ -106,6 +106,11 @@ def _running(state: State, attempt: Attempt, reports: Reports, team: TeamReport,
         return finishing
     if failed := blame.failures(reports):
         return [AttemptStopping(Phase.HALT, "job_error", blame.describe_exit(failed[0]), failed[0].rank)]
+    if team.gave_up and not state.ending and team.gave_up.exit_code is not None:
+        cause: ev.Cause = "job_error" if team.gave_up.exit_code == Exit.FAILED else "setup"
+        return [ev.JobEnding("failed", cause, team.gave_up.message, team.gave_up.exit_code)]
+    if team.gave_up and not state.ending:
+        return [AttemptStopping(Phase.HALT, "job_error", team.gave_up.message, 0)]
     if team.hang:
         return [AttemptStopping(Phase.HALT, "hang", f"rank {team.hung_rank} {team.hang}", team.hung_rank)]
     if state.ending:

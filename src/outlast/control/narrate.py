@@ -30,7 +30,9 @@ def is_news(event: Event) -> bool:
             return event.state == "WAITING_FOR_RESOURCES"
         case ev.WarningCleared():
             return event.topic in ("durable", "unaware")
-    told = (ev.SettingsChanged, ev.NodesLost, ev.AttemptRunning, ev.CheckpointPassedOver, ev.WarningRaised)
+        case ev.WarningRaised():
+            return not event.topic.startswith("told:")
+    told = (ev.SettingsChanged, ev.NodesLost, ev.AttemptRunning, ev.CheckpointPassedOver)
     return isinstance(event, told)
 
 

@@ -4,11 +4,14 @@ import signal
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+import msgspec
+
 from outlast.control import starts
 from outlast.control.observation import Observation
 from outlast.control.state import Attempt, State
 from outlast.format.identity import Span
 from outlast.interval import expected_mtbi
+from outlast.spec.programs import is_simple
 from outlast.wire.control import (
     Assignment,
     Command,
@@ -21,6 +24,7 @@ from outlast.wire.control import (
     Standby,
     Survey,
 )
+from outlast.wire.worker import SETTINGS_VARIABLE, AppSettings
 
 _QUICK_GRACE = 2.0
 """Between SIGTERM and SIGKILL when there is nothing left to save: enough for a launcher to end its ranks."""
@@ -104,6 +108,7 @@ def _assignments(
         "TORCHELASTIC_RUN_ID": state.id,
         "TORCHELASTIC_RESTART_COUNT": str(plan.attempt - 1),
         "MASTER_ADDR": team[0].address.host,
+        SETTINGS_VARIABLE: msgspec.json.encode(_app_settings(state)).decode(),
     }
     # Kept in scratch: the protected checkpoint while the origin may not be, and the latest one put aside.
     aside = [each.checkpoint for each in state.passed_over if plan.origin and each.checkpoint > plan.origin]
@@ -114,7 +119,7 @@ def _assignments(
             attempt=plan.attempt,
             ranks=tuple(spec.ranks_on(position)),
             world_size=spec.world_size,
-            command=Command(context.interpreter or spec.argv, spec.workdir, env | {"GROUP_RANK": str(position)}),
+            command=Command(context.interpreter or spec.worker_argv, spec.workdir, env | {"GROUP_RANK": str(position)}),
             every_steps=int(spec.checkpoint.every.amount) if spec.checkpoint.every.kind == "steps" else 0,
             heartbeat_timeout=spec.restart.heartbeat_timeout,
             vault=context.resolve_vault(state.vault) if state.vault else None,
@@ -140,13 +145,33 @@ def _leadership(state: State, attempt: Attempt, team: tuple[Peer, ...]) -> Leade
         team=team,
         redundancy=spec.redundancy,
         interval="auto" if every.kind == "auto" else every.amount if every.kind == "time" else None,
-        mtbi=expected_mtbi(
-            spec.capacity.tier, spec.nodes, state.uptime, state.total_interruptions + state.total_failures
-        ),
+        mtbi=_mtbi(state),
         durable_every=spec.checkpoint.durable_every,
         retention=Retention(spec.checkpoint.keep, spec.checkpoint.keep_every, tuple(spared)),
         origin_is_durable=plan.durable is not None and plan.durable.checkpoint == plan.origin,
         hang_timeout=spec.restart.hang_timeout,
         hangs_so_far=state.hangs,
         program=spec.program,
+    )
+
+
+def _mtbi(state: State) -> float:
+    spec = state.spec
+    return expected_mtbi(spec.capacity.tier, spec.nodes, state.uptime, state.total_interruptions + state.total_failures)
+
+
+def _app_settings(state: State) -> AppSettings:
+    spec, checkpoint = state.spec, state.spec.checkpoint
+    return AppSettings(
+        job=state.id,
+        workdir=spec.workdir,
+        app=spec.app,
+        alone=spec.app != "generic" and is_simple(spec.command),
+        surveyed=bool(spec.inputs),
+        every=checkpoint.every.kind,
+        every_amount=checkpoint.every.amount,
+        mtbi=_mtbi(state),
+        keep=checkpoint.keep,
+        accept_loss=checkpoint.accept_loss,
+        accept_changes=checkpoint.accept_changes,
     )

@@ -11,7 +11,7 @@ UNAWARE = (
     "It has used neither outlast.Checkpointer nor $OUTLAST_SAVE_DIR, and checkpoint.files is not set"
 )
 _UNAWARE_AFTER = 20.0
-_TEAM_TOPICS = ("durable", "prune", "scratch", "unmatched", "files")
+_TEAM_TOPICS = ("durable", "prune", "scratch", "unmatched", "files", "held")
 
 
 def note(state: State, seen: Observation, now: float) -> list[Event]:

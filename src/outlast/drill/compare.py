@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from outlast.apps.inputs import digest_blocks
+from outlast.apps.survey import adapter
+from outlast.apps.wrap import apps_run_in
 from outlast.drill.stage import Stage
 from outlast.errors import UsageError
 
@@ -41,12 +44,38 @@ def results(stage: Stage, patterns: Sequence[str], *, required: bool) -> set[str
 
 
 def compare(unbroken: Stage, broken: Stage, patterns: Sequence[str]) -> list[Comparison]:
+    """With no patterns, every output of a simulation, less what differs between any two runs, such as timings."""
+    if not patterns:
+        return _compare_simulations(unbroken, broken)
     expected, found = results(unbroken, patterns, required=True), results(broken, patterns, required=False)
 
     def difference(name: str) -> str | None:
         if name not in expected or name not in found:
             return f"written only by the run with{'out' if name in expected else ''} faults"
         return _first_difference(unbroken.workdir / name, broken.workdir / name)
+
+    return [Comparison(name, difference(name)) for name in sorted(expected | found)]
+
+
+def _compare_simulations(unbroken: Stage, broken: Stage) -> list[Comparison]:
+    adapters = [adapter(app) for app in apps_run_in(unbroken.workdir)]
+
+    def digests(stage: Stage) -> dict[str, str]:
+        found = {}
+        for name in results(stage, ["*"], required=False):
+            views = [each.comparable(stage.workdir / name) for each in adapters]
+            if views and all(view is not None for view in views):
+                found[name] = digest_blocks(views[0] or ())
+        return found
+
+    expected, found = digests(unbroken), digests(broken)
+    if not expected:
+        raise UsageError("the job wrote nothing that outlast knows how to compare. Name its results with --compare")
+
+    def difference(name: str) -> str | None:
+        if name not in expected or name not in found:
+            return f"written only by the run with{'out' if name in expected else ''} faults"
+        return None if expected[name] == found[name] else "differs"
 
     return [Comparison(name, difference(name)) for name in sorted(expected | found)]
 

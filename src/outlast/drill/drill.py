@@ -29,7 +29,12 @@ class Findings(NamedTuple):
 
 class Drill:
     def __init__(
-        self, root: Path, spec: Spec, job_directory: Path, patterns: Sequence[str], audience: Audience
+        self,
+        root: Path,
+        spec: Spec,
+        job_directory: Path,
+        patterns: Sequence[str],
+        audience: Audience,
     ) -> None:
         self._patterns = patterns
         self._root, self._spec, self._skip, self._audience = root, spec, job_directory, audience
@@ -38,8 +43,8 @@ class Drill:
         every, patterns = self._spec.checkpoint.every, self._patterns
         if every.kind != "steps":
             self._audience.say("Timing the job, to choose fixed checkpoint steps (--every 'N steps' saves this run).")
-            stage = self._stage("timing", Every("never"))
-            state, _ = self._play(stage, [])
+            stage = self.stage("timing", Every("never"))
+            state, _ = self.play(stage, [])
             results(stage, patterns, required=True)
             every = (
                 Every("steps", max(1, state.step // _CHECKPOINTS))
@@ -48,21 +53,26 @@ class Drill:
             )
 
         self._audience.say(f"Running it unbroken, with a checkpoint every {every}.")
-        unbroken = self._stage("unbroken", every)
-        state, _ = self._play(unbroken, [])
+        unbroken = self.stage("unbroken", every)
+        state, _ = self.play(unbroken, [])
         results(unbroken, patterns, required=True)
         if not state.newest("protected"):
+            advice = (
+                "Use outlast.Checkpointer or $OUTLAST_SAVE_DIR in it"
+                if state.spec.app == "generic"
+                else "See `outlast check`"
+            )
             raise OutlastError(
                 f"the job protected no checkpoint in {format_duration(state.uptime)}, so there is no resume to try. "
-                "Use outlast.Checkpointer or $OUTLAST_SAVE_DIR in it, or save more often with --every."
+                f"{advice}, or save more often with --every."
             )
 
         self._audience.say("Running it again, with faults.")
-        broken = self._stage("broken", every)
+        broken = self.stage("broken", every)
         steps = self._saved_steps(unbroken, every)
         chosen = {steps[int(fault.share * (len(steps) - 1))]: fault for fault in FAULTS}
         delay = min(_LONGEST_DELAY, state.uptime / len(steps) / 3)
-        _, struck = self._play(broken, sorted(chosen.items()), delay)
+        _, struck = self.play(broken, sorted(chosen.items()), delay)
         if len(struck) < len(chosen):
             raise OutlastError(
                 "the job was over before every fault could strike. Make it run longer, or save more often."
@@ -73,7 +83,7 @@ class Drill:
     def _saves_by_itself(self) -> bool:
         return bool(self._spec.checkpoint.files or self._spec.checkpoint.signal)
 
-    def _stage(self, name: str, every: Every) -> Stage:
+    def stage(self, name: str, every: Every) -> Stage:
         stage = Stage(self._root / name, self._spec, every, self._skip, self._audience)
         require_within(stage, self._patterns)
         if name == "unbroken" and stage.links_out:
@@ -86,10 +96,11 @@ class Drill:
         events = (entry.event for entry in log.read(stage.directory.journal))
         seen = sorted({event.checkpoint.step for event in events if isinstance(event, ev.CheckpointReached)})
         interval = int(every.amount)
-        regular = every.kind == "steps" and seen[-1] >= interval
+        # A simulation's checkpoints may fall between the multiples.
+        regular = every.kind == "steps" and not any(step % interval for step in seen)
         return range(interval, seen[-1] + 1, interval) if regular else seen
 
-    def _play(self, stage: Stage, faults: list[tuple[int, Fault]], delay: float = 0) -> tuple[State, list[str]]:
+    def play(self, stage: Stage, faults: list[tuple[int, Fault]], delay: float = 0) -> tuple[State, list[str]]:
         """Each fault strikes `delay` after its step is protected, so that there is work to lose."""
         struck: list[str] = []
         told, struck_serial, ripe_at = 0, 0, None

@@ -11,10 +11,11 @@ from outlast.units import format_duration, format_time
 
 def changes(old: Spec, new: Spec) -> list[str]:
     before, after = dict(_flatten(old, "")), dict(_flatten(new, ""))
-    return [
+    edited = [f"{name} was edited" for name, digest in old.inputs.items() if new.inputs.get(name, digest) != digest]
+    return edited + [
         f"{key}: {_show(key, before.get(key))} -> {_show(key, after.get(key))}"
         for key in before | after
-        if before.get(key) != after.get(key)
+        if before.get(key) != after.get(key) and not key.startswith("inputs.")
     ]
 
 

@@ -81,6 +81,17 @@ def as_python(spec: Spec) -> tuple[str, ...] | None:
     return tuple(argv) if split_options(argv)[1] not in ([], ["-m"], ["-c"]) else None
 
 
+def mentions(command: Command, workdir: str, signs: Sequence[bytes]) -> bool:
+    """In the command itself, or in a file that it names."""
+    words = command.split() if isinstance(command, str) else command
+    texts = [os.fsencode(" ".join(words))]
+    for path in (Path(workdir, word.strip("'\"")) for word in words):
+        if os.path.isfile(path) and os.access(path, os.R_OK):  # noqa: PTH113 (Path.is_file raises on long words)
+            with path.open("rb") as file:
+                texts.append(file.read(1 << 24))
+    return any(sign in text for sign in signs for text in texts)
+
+
 def find_program(spec: Spec, program: str) -> str | None:
     search = spec.env.get("PATH", os.environ.get("PATH"))
     return shutil.which(str(Path(spec.workdir, program)) if "/" in program else program, path=search)

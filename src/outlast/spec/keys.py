@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 
 from outlast.spec.document import Value, pairs_of
 from outlast.spec.model import Every, Moment
+from outlast.spec.programs import APPS
 from outlast.units import parse_duration, parse_time
 
 Reader = Callable[[Value], object]
@@ -207,6 +208,12 @@ def modules(value: Value) -> tuple[str, ...]:
     return found
 
 
+def accepted(value: Value) -> tuple[str, ...]:
+    if isinstance(value.content, str) and _word(value) in (*_OFF, "all", "true", "yes"):
+        return () if _word(value) in _OFF else ("all",)
+    return tuple(each.strip() for word in words(value) for each in word.split(",") if each.strip())
+
+
 KEYS: dict[str, Reader] = {
     "command": command,
     "name": name,
@@ -215,7 +222,7 @@ KEYS: dict[str, Reader] = {
     "secrets": optional(lambda value: tuple(map(_variable, words(value))), ()),
     "sync": optional(words, ()),
     "outputs": optional(words, ()),
-    "app": choice("auto", "generic", auto="generic"),
+    "app": choice("auto", "generic", *APPS),
     "backend": choice("auto", "local", auto="local"),
     "nodes": count(1),
     "spares": count(0),
@@ -235,6 +242,8 @@ KEYS: dict[str, Reader] = {
     "checkpoint.keep_every": optional(duration(1)),
     "checkpoint.files": optional(own_files),
     "checkpoint.signal": optional(save_signal),
+    "checkpoint.accept_loss": accepted,
+    "checkpoint.accept_changes": accepted,
     "restart.max_failures": count(0),
     "restart.max_interruptions": count(0),
     "restart.fatal_exit_codes": optional(exit_codes, ()),

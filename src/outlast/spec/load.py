@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 
 from outlast.errors import UsageError
-from outlast.spec import commands, document, keys
+from outlast.spec import commands, document, keys, programs
 from outlast.spec.document import Pair, Value
 from outlast.spec.model import Spec, fingerprint
 
-_LAUNCHERS = {"srun", "mpirun", "mpiexec"}
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|z|da)?sh|env|exec|julia|perl|Rscript|node")
 _MOST_MISTAKES = 40
+WRAP_SIGNS = (b"outlast wrap",)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ def load(file: Path | None, overrides: Sequence[Override] = (), command: Sequenc
         settings.mistakes.append(f"{where}. Give one in the job file, or after --: outlast run -- COMMAND")
     settings.values.setdefault("workdir", os.path.normpath(home))
     settings.unwrap_torchrun()
+    settings.find_app()
     settings.cross_check()
     if settings.mistakes:
         shown, more = settings.mistakes[:_MOST_MISTAKES], len(settings.mistakes) - _MOST_MISTAKES
@@ -56,6 +57,8 @@ def default_name(command: str | Sequence[str], env: dict[str, str]) -> str:
 
 def program_name(command: str | Sequence[str]) -> str:
     """What a person would call the program: `train` for `python -u train.py`."""
+    if found := programs.invocations(command, None):
+        command = [found[0][1].binary]
     words = [word for word in commands.split(command) if not word.startswith("-") and "=" not in word]
     names = [Path(word).name for word in words] or ["job"]
     if len(names) > 1 and _INTERPRETER.fullmatch(names[0]) and re.fullmatch(r"[\w. -]+", names[1]):
@@ -144,6 +147,18 @@ class _Settings:
         if (self.values.get("tasks_per_node") or 1) > 1 and "OMP_NUM_THREADS" not in os.environ:
             self.values["env"] = {"OMP_NUM_THREADS": "1"} | (self.values.get("env") or {})
 
+    def find_app(self) -> None:
+        named, command = self.values.get("app") or "auto", self.values.get("command") or ""
+        found = programs.invocations(command, named) if named != "generic" else []
+        self.values["app"] = found[0][1].app if found else "generic"
+        if named not in ("auto", self.values["app"]):
+            self._complain("app", f"the command does not call {named}. In a script, put `outlast wrap --` before it")
+        for key in ("checkpoint.files", "checkpoint.signal", "restart.preload") if found else ():
+            if self.values.get(key):
+                self._complain(
+                    key, f"is not for {self.values['app']}, which outlast drives: remove it or set app to generic"
+                )
+
     def cross_check(self) -> None:
         nodes, scheme = self.values.get("nodes", 1), self.values.get("checkpoint.redundancy") or "auto"
         needed = {"auto": 1, "none": 1, "xor": 2, "partner": 2}.get(scheme) or int(scheme[3:]) + 1
@@ -164,8 +179,9 @@ class _Settings:
         command, env = self.values["command"], self.values.get("env", {})
         self.values.setdefault("name", default_name(command, env))
         if self.values.get("launch", "auto") == "auto":
-            first = next(iter(commands.split(command)), "")
-            self.values["launch"] = "once" if Path(first).name in _LAUNCHERS else "each"
+            first = Path(next(iter(commands.split(command)), "")).name.partition(".")[0]
+            wraps = self.values["app"] != "generic" or commands.mentions(command, self.values["workdir"], WRAP_SIGNS)
+            self.values["launch"] = "once" if wraps or first in programs.MPI_LAUNCHERS else "each"
         tree: dict[str, Any] = {}
         for key, value in self.values.items():
             section, _, field = key.rpartition(".")

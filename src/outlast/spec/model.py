@@ -8,6 +8,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from outlast.spec import programs
 from outlast.units import format_duration, plural
 
 
@@ -50,6 +51,8 @@ class Checkpoint(Struct, frozen=True):
     keep_every: float | None = None
     files: str | None = None
     signal: str | None = None
+    accept_loss: tuple[str, ...] = ()
+    accept_changes: tuple[str, ...] = ()
 
 
 class Restart(Struct, frozen=True):
@@ -81,10 +84,16 @@ class Spec(Struct, frozen=True):
     checkpoint: Checkpoint = Checkpoint()
     restart: Restart = Restart()
     notices: str = "auto"
+    inputs: dict[str, str] = field(default_factory=dict)
+    """No key of the job file: digests of a simulation's input files, where they can be told before it runs."""
 
     @property
     def argv(self) -> tuple[str, ...]:
         return ("/bin/sh", "-c", self.command) if isinstance(self.command, str) else self.command
+
+    @property
+    def worker_argv(self) -> tuple[str, ...]:
+        return self.argv if self.app == "generic" else programs.wrapped(self.command, self.app)
 
     @property
     def command_line(self) -> str:

@@ -26,8 +26,11 @@ class Calls:
         self._needs_round = False
         self.call = Call()
 
-    def ask(self, now: float, *, last: bool = False) -> None:
-        self.call = replace(self.call, number=self.call.number + 1, wanted=True, last=self.call.last or last)
+    def ask(self, now: float, *, last: bool = False, urgent: bool = True) -> None:
+        call = self.call
+        self.call = replace(
+            call, number=call.number + 1, wanted=True, last=call.last or last, urgent=call.urgent or urgent
+        )
         self._needs_round, self._rested_since = True, now
 
     def advance(
@@ -36,10 +39,10 @@ class Calls:
         """`idle` says that no checkpoint is being protected: a call before then would only make ranks wait."""
         if common != self._common:
             self._common, self._rested_since, self._needs_round = common, now, False
-            self.call = replace(self.call, wanted=False)
+            self.call = replace(self.call, wanted=False, urgent=False)
         interval = self._interval(cost)
         if interval is not None and idle and now >= self._rested_since + interval:
-            self.ask(now)
+            self.ask(now, urgent=False)
         # A rank still short of the last target would miss it if the next round began.
         if self._needs_round and all(each.passed_round == self.call.round for each in standings):
             self.call, self._needs_round = replace(self.call, round=self.call.round + 1, target=None), False

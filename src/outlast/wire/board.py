@@ -10,9 +10,9 @@ import os
 from pathlib import Path
 
 # Written by the rank.
-STEP, STEP_TIME_NS, LONGEST_STEP_NS, PASSED_ROUND = range(4)
+STEP, STEP_TIME_NS, LONGEST_STEP_NS, PASSED_ROUND, TOTAL_STEPS = range(5)
 # Written by the agent.
-ROUND, TARGET, HAS_ERROR = range(4, 7)
+ROUND, TARGET, HAS_ERROR = range(5, 8)
 
 NO_TARGET = -1
 

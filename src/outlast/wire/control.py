@@ -174,6 +174,12 @@ class Milestone(Struct, frozen=True):
     """How long the job was blocked (local), or how long the level took to reach."""
 
 
+class Complaint(Struct, frozen=True):
+    message: str
+    exit_code: int | None
+    """For the job to end with. None where another try may go better."""
+
+
 class TeamReport(Struct, frozen=True):
     """The leader's view of the whole attempt."""
 
@@ -189,6 +195,7 @@ class TeamReport(Struct, frozen=True):
     hang: str | None = None
     hung_rank: int | None = None
     problems: dict[str, str] = field(default_factory=dict)
+    gave_up: Complaint | None = None
 
 
 class AttemptReport(Struct, frozen=True):

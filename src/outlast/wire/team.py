@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from outlast.format.identity import CheckpointId, Extent, Group, Piece
-from outlast.wire.control import Peer
+from outlast.wire.control import Complaint, Peer
 
 
 class Failure(Struct, frozen=True):
@@ -27,6 +27,8 @@ class Call(Struct, frozen=True):
     target: int | None = None
     """The step agreed in this round; None while the gates are being closed."""
     last: bool = False
+    urgent: bool = False
+    """Made for a person or a stop, not by the clock."""
 
 
 class Progress(Struct, frozen=True):
@@ -76,6 +78,8 @@ class Pulse(Struct, frozen=True):
     frozen_for: float = 0
     complaint: str | None = None
     """About files that look like a save, but are not taken as one."""
+    notes: dict[str, str] = {}
+    gave_up: Complaint | None = None
 
 
 class Standing(Struct, frozen=True):

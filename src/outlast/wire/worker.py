@@ -8,9 +8,31 @@ from pathlib import Path
 from msgspec import Struct
 
 from outlast.format.identity import Extent, Label
+from outlast.wire.control import Complaint
 
 FOLDER_VARIABLE = "OUTLAST_RANK_DIR"
+SETTINGS_VARIABLE = "OUTLAST_APP_SETTINGS"
 PROTOCOL = 1
+URGENT = b"now\n"
+"""In the due file, when a person or a stop is waiting for the checkpoint."""
+
+
+class AppSettings(Struct, frozen=True):
+    """What `outlast wrap` needs to know of its job."""
+
+    job: str
+    workdir: str
+    app: str
+    alone: bool
+    """The wrapped command is the whole of the job."""
+    surveyed: bool
+    """Whoever started the job was told of what is amiss in its input."""
+    every: str
+    every_amount: float
+    mtbi: float
+    keep: int
+    accept_loss: tuple[str, ...]
+    accept_changes: tuple[str, ...]
 
 
 class Hello(Struct, frozen=True, tag=True):
@@ -53,7 +75,20 @@ class Poll(Struct, frozen=True, tag=True):
     """Any request is answered with a pending error first; this one does nothing else."""
 
 
-WorkerRequest = Hello | Claim | Offer | Wait | Busy | Poll
+class Note(Struct, frozen=True, tag=True):
+    """A warning for the job's status, or with no message, its end."""
+
+    topic: str
+    message: str | None
+
+
+class GiveUp(Struct, frozen=True, tag=True):
+    """Never answered: the attempt ends, even if the sender is only one line of the rank's script."""
+
+    failure: Complaint
+
+
+WorkerRequest = Hello | Claim | Offer | Wait | Busy | Poll | Note | GiveUp
 
 
 class Reply(Struct, frozen=True):

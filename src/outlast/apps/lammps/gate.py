@@ -1,0 +1,123 @@
+"""Where in a run a checkpoint may fall. No I/O."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from outlast.apps.lammps import care, styles
+from outlast.apps.lammps.care import Care, Context, Window
+from outlast.apps.lammps.setup import Definition, Setup
+from outlast.apps.lammps.syntax import after
+from outlast.apps.lammps.variables import Variables
+from outlast.apps.survey import is_accepted
+
+
+class Obstacle(NamedTuple):
+    place: str
+    what: str
+    name: str
+    """To list in checkpoint.accept_loss."""
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.what}"
+
+
+class Gate:
+    """For the rest of one run, which is at `step` and ends at `last`."""
+
+    def __init__(self, setup: Setup, context: Context, accepted: tuple[str, ...], step: int, last: int) -> None:
+        self._accepted, self.step, self.last = accepted, step, last
+        self.obstacles: list[Obstacle] = []
+        self.waived: list[Obstacle] = []
+        self.renewed: list[Definition] = []
+        self.windows: dict[Window, Obstacle] = {}
+        self.before = last
+        """No cut at this step or later."""
+        self.open_now = True
+        """Whether a checkpoint may be taken before the next step. What has not run yet has nothing to lose."""
+        self._averaging: Obstacle | None = None
+        for item in setup.items.values():
+            if (needed := care.needed_by(item, context)) != _NO_CARE:
+                self._consider(item, needed)
+        self._mind_order(list(setup.of_kind("fix")))
+        for name, (place, what) in setup.lasting.items():
+            self.add(Obstacle(place, what, name))
+        for setting in setup.settings.values():
+            if setting.words[0] == "neigh_modify" and after(setting.words, "once") == "yes":
+                what = "neigh_modify keeps one neighbour list for the whole run"
+                self.add(Obstacle(setting.place, what, "neigh_modify"), fresh=True)
+
+    def add(self, obstacle: Obstacle, *other_names: str, fresh: bool = False) -> None:
+        if is_accepted(self._accepted, obstacle.name, *other_names):
+            self.waived.append(obstacle)
+        else:
+            self.obstacles.append(obstacle)
+            self.open_now &= fresh
+
+    def mind_random_numbers(self, variables: Variables, setup: Setup, ahead: Callable[[], str]) -> None:
+        """They are lost only if they are going to be asked for again."""
+        if variables.first_draw:
+            live = [*setup.items.values(), *setup.settings.values(), *filter(None, [setup.thermo])]
+            text = " ".join(word for each in live for line in (each.words, *each.modifiers) for word in line)
+            if variables.draws_in(f"{text}\n{ahead()}"):
+                what = "random(), normal() or next() in a formula has a place in its stream that no restart file holds"
+                self.add(Obstacle(variables.first_draw, what, "random"))
+
+    def next_cut(self, earliest: int) -> int | None:
+        step = max(earliest, self.step + 1)
+        while step < self.before and not self.obstacles:
+            if not (closed := [period for period, below in self.windows if step % period >= below]):
+                return step
+            step = max(-(-step // period) * period for period in closed)
+        return None
+
+    def closed_by(self) -> Iterator[Obstacle]:
+        """What keeps the whole of the run from being cut."""
+        yield from self.obstacles
+        if not self.obstacles and self.last > self.step + 1 and self.next_cut(0) is None:
+            longest = max(self.windows, key=lambda window: window.period - window.below, default=None)
+            yield from filter(None, [self.windows[longest] if longest else self._averaging])
+
+    def condition(self) -> str:
+        """As a formula of LAMMPS's."""
+        terms = [f"(step<{self.before})", *(f"(step%{period}<{below})" for period, below in self.windows)]
+        return "0" if self.obstacles else "*".join(terms)
+
+    def poll_interval(self, wished: int) -> int:
+        """Near that, but such that its multiples meet the steps at which a cut is allowed."""
+        period = math.lcm(*(window.period for window in self.windows))
+        if period <= wished:
+            return wished // period * period
+        return next(each for each in range(wished, 0, -1) if period % each == 0)
+
+    def _mind_order(self, fixes: list[Definition]) -> None:
+        for at, fix in enumerate(fixes):
+            earlier = fixes[:at]
+            # To give a wall its phase back, the step has to be set back, which some fixes forbid.
+            if care.swings(fix) and any(each.style.startswith(styles.FORBID_A_RESET) for each in earlier):
+                what = f"fix {fix.id} ({fix.style}) has the phase of its wiggle, which no restart file holds"
+                self.add(Obstacle(fix.place, what, fix.id), fix.style)
+            if "infile" in fix.arguments and any("infile" in each.arguments for each in earlier):
+                what = f"fix {fix.id} ({fix.style}) would save its bodies to the same file as another"
+                self.add(Obstacle(fix.place, what, fix.id), fix.style)
+
+    def _consider(self, item: Definition, needed: Care) -> None:
+        title, fresh = f"{item.words[0]} {item.id} ({item.style})", item.ran_to is None
+        if needed.loses:
+            what = f"{title} has {needed.loses}, which no restart file holds"
+            self.add(Obstacle(item.place, what, item.id), item.style, fresh=fresh)
+            return
+        obstacle = Obstacle(item.place, f"{title} is always in the middle of an interval", item.id)
+        if (needed.window or needed.refreshed_every) and is_accepted(self._accepted, item.id, item.style):
+            self.waived.append(obstacle._replace(what=f"{title} may be in the middle of an interval"))
+            return
+        self.renewed += [item] * needed.renewed
+        if window := needed.window:
+            self.windows[window] = obstacle
+            self.open_now &= fresh or self.step % window.period < window.below
+        if period := needed.refreshed_every:
+            self.before, self._averaging = min(self.before, self.last // period * period), obstacle
+            self.open_now &= fresh or self.step < self.last // period * period
+
+
+_NO_CARE = Care()

@@ -1,0 +1,228 @@
+"""Runs LAMMPS inputs bare, under outlast with checkpoints off, unbroken, and killed at random, and compares them.
+
+python tests/lammps_corpus.py [--lmp "mpirun -np 2 lmp"] [NAME...]
+"""
+
+import argparse
+import gzip
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from outlast.apps import inputs
+from outlast.apps.lammps.comparing import comparable
+from outlast.apps.survey import survey
+from outlast.drill.drill import Drill
+from outlast.drill.faults import Fault, kill_a_worker
+from outlast.errors import OutlastError, UsageError
+from outlast.journal import events, log
+from outlast.spec.load import Override, load
+from outlast.spec.model import Every
+
+CASES = Path(__file__).parent / "cases" / "lammps"
+EXAMPLES = Path("/usr/share/lammps/examples")
+ENV = {
+    "OMP_NUM_THREADS": "1",
+    "LAMMPS_POTENTIALS": "/usr/share/lammps/potentials",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_ess_singleton_isolated": "1",
+}
+# These would open a socket or ask a web service.
+_REACHES_OUT = re.compile(r"(?m)^\s*(kim[_ ]|message|server|fix\s+\S+\s+\S+\s+(imd|ipi|client/md|mdi))")
+_LENGTH = re.compile(r"(?m)^(\s*(?:run|minimize\s+\S+\s+\S+)\s+)(\d+|\$\{\w+\}|\$\w)(?!.*\b(?:upto|start|stop)\b)")
+
+
+class Result(NamedTuple):
+    name: str
+    verdict: str
+    """exact, held, inexact, refused, no run (nothing to cut), not run (by this build), or WRONG."""
+    detail: str = ""
+
+
+class Silence:
+    def say(self, *_, **__):
+        pass
+
+    event = progress = say
+
+
+def copy_of(script, folder, divisor=1):
+    """With links followed, Debian's compression undone, and runs shortened."""
+    others = shutil.ignore_patterns("log.*", "*.jpg", "*.png", "*.mpg", "*.pdf")
+    shutil.rmtree(folder, ignore_errors=True)
+    shutil.copytree(script.parent, folder, ignore=others, ignore_dangling_symlinks=True)
+    for packed in folder.glob("*.gz"):
+        packed.with_suffix("").write_bytes(gzip.decompress(packed.read_bytes()))
+
+    def shortened(match):
+        length = (
+            max(2, int(match[2]) // divisor) if match[2].isdigit() else f"$(ceil(v_{match[2].strip('${}')}/{divisor}))"
+        )
+        return match[0] if match[2] == "0" else f"{match[1]}{length}"
+
+    for each in folder.glob("in.*") if divisor > 1 else ():
+        each.write_text(_LENGTH.sub(shortened, each.read_text(errors="replace")))
+    return folder
+
+
+def run_bare(script, root, lmp, patience):
+    """By how much its runs had to be shortened, or why it does not run."""
+    for divisor in (1, 5, 25, 250, 2500, 25000):
+        folder = copy_of(script, root / "bare", divisor)
+        with subprocess.Popen(
+            [*lmp, "-in", script.name], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ) as bare:
+            try:
+                said = bare.communicate(timeout=patience)[0].decode(errors="replace")
+            except subprocess.TimeoutExpired:
+                bare.terminate()
+                continue
+        error = re.search(r"ERROR[^:]*: ([^(\n]*)", said)
+        return (error[1].strip() if error else f"exit code {bare.returncode}") if bare.returncode else divisor
+    return "too long"
+
+
+def digests(folder, untouched):
+    paths = (path for path in folder.rglob("*") if path.is_file() and ".outlast" not in path.parts)
+    views = {str(path.relative_to(folder)): comparable(path) for path in paths}
+    return {
+        name: inputs.digest_blocks(view) for name, view in views.items() if view is not None and name not in untouched
+    }
+
+
+def rows(folder):
+    logs = sorted(path for path in folder.glob("log.*") if path.name != "log.cite")
+    return [line.split() for path in logs for line in b"".join(comparable(path) or ()).splitlines()]
+
+
+def drift(bare, cut):
+    """The relative difference in the first thermo row that differs at all. A cut may change only the rounding."""
+    for one, other in zip(bare, cut, strict=False):
+        if one != other:
+            try:
+                pairs = [(float(a), float(b)) for a, b in zip(one, other, strict=True) if a != b]
+            except ValueError:
+                return 1.0
+            return max(abs(a - b) / max(abs(a), abs(b), 1e-3) for a, b in pairs)
+    return 0.0
+
+
+def try_out(script, root, lmp=("lmp",), patience=4.0, seed=0):
+    name = f"{script.parent.relative_to(EXAMPLES) if script.is_relative_to(EXAMPLES) else 'cases'}/{script.name}"
+    if _REACHES_OUT.search(script.read_text(errors="replace")):
+        return Result(name, "not run", "it talks to another program")
+    if isinstance(divisor := run_bare(script, root, lmp, patience), str):
+        return Result(name, "not run", divisor)
+    source = copy_of(script, root / "source", divisor)
+    settings = {
+        "workdir": source,
+        "notices": "none",
+        "checkpoint.durable": "none",
+        "checkpoint.scratch": root / "scratch",
+    }
+    spec = load(None, [Override("", key, str(value)) for key, value in settings.items()], [*lmp, "-in", script.name])
+    try:
+        found = survey(spec)
+    except UsageError as error:
+        return Result(name, "refused", re.sub(r".*cannot drive (.*?):.*", r"\1", str(error)))
+    try:
+        return Result(name, *_compare(spec, root, found, random.Random(f"{name} {seed}")))
+    except OutlastError as error:
+        return Result(name, "WRONG", " ".join(str(error).split())[-600:])
+
+
+def _compare(spec, root, found, chance):
+    drill = Drill(root, spec, root / "none", (), Silence())
+    off = drill.stage("off", Every("never"))
+    state, _ = drill.play(off, [])
+    source = Path(spec.workdir)
+    untouched = {str(path.relative_to(off.workdir)) for path in off.untouched if not off.was_written(path)}
+    bare = digests(root / "bare", untouched)
+    if different := _differing(bare, digests(off.workdir, untouched)):
+        again = subprocess.run(spec.command, cwd=shutil.copytree(source, root / "again"), capture_output=True)
+        if again.returncode or _differing(bare, digests(root / "again", untouched)):
+            return "not run", "two bare runs differ"
+        return "WRONG", f"with checkpoints off, {different} differs from bare"
+    if (state.step or 0) < 4:
+        return "no run", ""
+
+    every = Every("steps", max(1, int(state.step / chance.uniform(4, 7))))
+    unbroken = drill.stage("unbroken", every)
+    drill.play(unbroken, [])
+    reached = (entry.event for entry in log.read(unbroken.directory.journal))
+    saved = sorted({event.checkpoint.step for event in reached if isinstance(event, events.CheckpointReached)})
+    held = "; ".join(
+        dict.fromkeys(
+            re.sub(r" has .*| is always .*|\. No .*", "", each.message) for each in found.findings if each.holds
+        )
+    )
+    expected = digests(unbroken.workdir, untouched)
+    if set(expected) != set(bare) and len(rows(root / "bare")) == len(rows(unbroken.workdir)):
+        return "WRONG", f"checkpoints change which files are written: {sorted(set(expected) ^ set(bare))[:3]}"
+    note = f"drift {drift(rows(root / 'bare'), rows(unbroken.workdir)):.0e}"
+    note += "" if len(rows(root / "bare")) == len(rows(unbroken.workdir)) else ", other rows than bare"
+    if not saved and not held:
+        return "no run", "a single minimization"
+
+    # A kill after the last checkpoint could come after the end, so that is left to chance.
+    kills = sorted(chance.sample(saved[:-1], min(2, len(saved) - 1))) if len(saved) > 1 else saved
+    broken, fault = drill.stage("broken", every), Fault(kill_a_worker, 0)
+    gap = state.uptime * every.amount / state.step
+    _, struck = drill.play(broken, [(step, fault) for step in kills], chance.uniform(0, gap) * (len(saved) > 1))
+    if different := _differing(expected, digests(broken.workdir, untouched)):
+        warned = [each.message for each in found.findings if "rounding" in each.message]
+        return ("inexact", warned[0]) if warned else ("WRONG", f"{different} differs after kills at {kills} ({note})")
+    return "held" if held else "exact", "; ".join(filter(None, [held, f"{len(struck)} kills", note]))
+
+
+def _differing(one, other):
+    return next((name for name in sorted(one.keys() | other.keys()) if one.get(name) != other.get(name)), None)
+
+
+def _try_in_a_folder(script, lmp, seed, keep):
+    root = Path(tempfile.mkdtemp(prefix="outlast-corpus-"))
+    result = try_out(script, root, lmp, seed=seed)
+    if result.verdict == "WRONG" or keep:
+        result = result._replace(detail=f"{result.detail} [{root}]")
+    else:
+        shutil.rmtree(root)
+    print(*result, sep="\t", flush=True)
+    return result
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only inputs whose path holds one of these")
+    parser.add_argument("--lmp", default="lmp")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--keep", action="store_true", help="keep every run's folder")
+    given = parser.parse_args()
+    os.environ |= ENV
+    scripts = [*sorted(CASES.glob("in.*")), *sorted(path for path in EXAMPLES.rglob("in.*") if path.is_file())]
+    scripts = [path for path in scripts if not given.names or any(name in f"{path}$" for name in given.names)]
+    with ProcessPoolExecutor(given.jobs) as pool:
+        work = [pool.submit(_try_in_a_folder, each, shlex.split(given.lmp), given.seed, given.keep) for each in scripts]
+        verdicts = [each.result().verdict for each in work]
+    print(json.dumps({verdict: verdicts.count(verdict) for verdict in sorted(set(verdicts))}), file=sys.stderr)
+    return "WRONG" in verdicts
+
+
+if __name__ == "__main__":
+    sys.exit(main())
