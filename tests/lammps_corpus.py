@@ -48,6 +48,13 @@ _REACHES_OUT = re.compile(r"(?m)^\s*(kim[_ ]|message|server|fix\s+\S+\s+\S+\s+(i
 _LENGTH = re.compile(r"(?m)^(\s*(?:run|minimize\s+\S+\s+\S+)\s+)(\d+|\$\{\w+\}|\$\w)(?!.*\b(?:upto|start|stop)\b)")
 
 
+# Thermo's few digits would hide a small difference.
+_LAST_LINE = "\nwrite_dump all custom last.dump id x y z vx vy vz modify format float %.17g\n"
+_PROBE = """if "!$(is_defined(fix,probe))" then "compute probe all ke" &
+    "fix probe all print 1 '$(step) $(c_probe:%.17g)' append probe.txt screen no"
+"""
+
+
 class Result(NamedTuple):
     name: str
     verdict: str
@@ -62,7 +69,7 @@ class Silence:
     event = progress = say
 
 
-def copy_of(script, folder, divisor=1):
+def copy_of(script, folder, divisor):
     """With links followed, Debian's compression undone, and runs shortened."""
     others = shutil.ignore_patterns("log.*", "*.jpg", "*.png", "*.mpg", "*.pdf")
     shutil.rmtree(folder, ignore_errors=True)
@@ -72,24 +79,28 @@ def copy_of(script, folder, divisor=1):
 
     def shortened(match):
         length = (
-            max(2, int(match[2]) // divisor) if match[2].isdigit() else f"$(ceil(v_{match[2].strip('${}')}/{divisor}))"
+            min(int(match[2]), max(8, int(match[2]) // divisor))
+            if match[2].isdigit()
+            else f"$(ceil(v_{match[2].strip('${}')}/{divisor}))"
         )
         return match[0] if match[2] == "0" else f"{match[1]}{length}"
 
     for each in folder.glob("in.*") if divisor > 1 else ():
         each.write_text(_LENGTH.sub(shortened, each.read_text(errors="replace")))
+    text = (folder / script.name).read_text(errors="replace")
+    (folder / script.name).write_text(re.sub(r"(?m)^(?=\s*run\s)", _PROBE, text) + _LAST_LINE)
     return folder
 
 
-def run_bare(script, root, lmp, patience):
+def run_bare(script, root, lmp, patience, divisors):
     """By how much its runs had to be shortened, or why it does not run."""
-    for divisor in (1, 5, 25, 250, 2500, 25000):
+    for divisor in divisors:
         folder = copy_of(script, root / "bare", divisor)
         with subprocess.Popen(
             [*lmp, "-in", script.name], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
         ) as bare:
             try:
-                said = bare.communicate(timeout=patience)[0].decode(errors="replace")
+                said = bare.communicate(timeout=patience * (1 + 2 * (divisor > 1000)))[0].decode(errors="replace")
             except subprocess.TimeoutExpired:
                 bare.terminate()
                 continue
@@ -106,28 +117,23 @@ def digests(folder, untouched):
     }
 
 
-def rows(folder):
-    logs = sorted(path for path in folder.glob("log.*") if path.name != "log.cite")
-    return [line.split() for path in logs for line in b"".join(comparable(path) or ()).splitlines()]
+def jolt(bare, cut):
+    """The relative change in kinetic energy just after the first cut that changes anything, or None for other rows."""
+    one, other = (
+        (each / "probe.txt").read_text().split("\n") if (each / "probe.txt").exists() else [] for each in (bare, cut)
+    )
+    pairs = [(a.split(), b.split()) for a, b in zip(one, other, strict=False) if a != b][:3]
+    if any(a[:1] != b[:1] for a, b in pairs):
+        return None
+    energies = [(float(a[1]), float(b[1])) for a, b in pairs]
+    return max((abs(a - b) / max(a, b) for a, b in energies if a != b), default=0.0)
 
 
-def drift(bare, cut):
-    """The relative difference in the first thermo row that differs at all. A cut may change only the rounding."""
-    for one, other in zip(bare, cut, strict=False):
-        if one != other:
-            try:
-                pairs = [(float(a), float(b)) for a, b in zip(one, other, strict=True) if a != b]
-            except ValueError:
-                return 1.0
-            return max(abs(a - b) / max(abs(a), abs(b), 1e-3) for a, b in pairs)
-    return 0.0
-
-
-def try_out(script, root, lmp=("lmp",), patience=4.0, seed=0):
+def try_out(script, root, lmp=("lmp",), patience=4.0, divisors=(1, 5, 25, 250, 2500, 25000), seed=0):
     name = f"{script.parent.relative_to(EXAMPLES) if script.is_relative_to(EXAMPLES) else 'cases'}/{script.name}"
     if _REACHES_OUT.search(script.read_text(errors="replace")):
         return Result(name, "not run", "it talks to another program")
-    if isinstance(divisor := run_bare(script, root, lmp, patience), str):
+    if isinstance(divisor := run_bare(script, root, lmp, patience, divisors), str):
         return Result(name, "not run", divisor)
     source = copy_of(script, root / "source", divisor)
     settings = {
@@ -173,10 +179,12 @@ def _compare(spec, root, found, chance):
         )
     )
     expected = digests(unbroken.workdir, untouched)
-    if set(expected) != set(bare) and len(rows(root / "bare")) == len(rows(unbroken.workdir)):
+    if set(expected) != set(bare):
         return "WRONG", f"checkpoints change which files are written: {sorted(set(expected) ^ set(bare))[:3]}"
-    note = f"drift {drift(rows(root / 'bare'), rows(unbroken.workdir)):.0e}"
-    note += "" if len(rows(root / "bare")) == len(rows(unbroken.workdir)) else ", other rows than bare"
+    late = drill.stage("late", Every("steps", int(state.step * chance.uniform(0.55, 0.95))))
+    drill.play(late, [])
+    jolts = [jolt(root / "bare", each.workdir) for each in (unbroken, late)]
+    note = "other steps than bare" if None in jolts else f"jolt {max(jolts):.0e}"
     if not saved and not held:
         return "no run", "a single minimization"
 

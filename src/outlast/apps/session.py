@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from outlast import disk
 from outlast.apps import stored
 from outlast.apps.screen import Screen
@@ -34,6 +36,10 @@ class Session:
         self.every_steps = int(settings.every_amount) if settings.every == "steps" else 0
         self._before = sum(each.steps for each in finished)
         self._due, self._holding = self.private / "due", False
+
+    @property
+    def attempt_began(self) -> float:
+        return (self.private / "save").stat().st_mtime
 
     @property
     def wanted(self) -> bool:
@@ -69,25 +75,32 @@ class Session:
             self._holding = bool(reason)
             self._link.note("held", reason and f"no checkpoint can be taken for now: {reason}")
 
-    def save(self, fill: Callable[[Path], object], started: float | None = None) -> None:
-        """`fill` writes the program's files into a folder, and returns the adapter's own state."""
+    def save(
+        self,
+        fill: Callable[[Path], object],
+        started: float | None = None,
+        *,
+        steps: int | None = None,
+        screen_length: int | None = None,
+    ) -> None:
+        """`fill` writes the program's files into a folder, and returns the adapter's own state.
 
-        def fill_all(folder: Path) -> None:
-            self._write(folder, Record(stored.VERSION, self._finished, self.stage, fill(folder)))
-
-        self._hand_in(fill_all, started)
+        `steps` and `screen_length` are for a checkpoint that the program has since run past.
+        """
+        stage = replace(self.stage, steps=steps or self.stage.steps, screen_length=screen_length or self.screen.length)
+        self._hand_in(stage, lambda folder: Record(stored.VERSION, self._finished, stage, fill(folder)), started)
 
     def save_as_finished(self) -> None:
         """So that a script which fails further on does not repeat this stage."""
-        self._hand_in(lambda folder: self._write(folder, Record(stored.VERSION, [*self._finished, self.stage])), None)
+        self.stage.screen_length = self.screen.length
+        self._hand_in(self.stage, lambda _: Record(stored.VERSION, [*self._finished, self.stage]), None)
         self._link.wait()
 
-    def _write(self, folder: Path, record: Record) -> None:
-        self.screen.sync()
-        self.stage.screen_length = self.screen.length
-        (folder / stored.RECORD).write_bytes(stored.encode(record))
-        self._due.unlink(missing_ok=True)
+    def _hand_in(self, stage: Stage, make: Callable[[Path], Record], started: float | None) -> None:
+        def fill(folder: Path) -> None:
+            self.screen.sync()
+            (folder / stored.RECORD).write_bytes(stored.encode(make(folder)))
+            self._due.unlink(missing_ok=True)
 
-    def _hand_in(self, fill: Callable[[Path], None], started: float | None) -> None:
         self.hold(None)
-        self._link.save_folder(max(1, self._before + self.stage.steps), fill, started or time.perf_counter())
+        self._link.save_folder(max(1, self._before + stage.steps), fill, started or time.perf_counter())

@@ -1,10 +1,10 @@
 """What each definition needs in order to come through a checkpoint unchanged. No I/O."""
 
 import re
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from outlast.apps.lammps import styles
+from outlast.apps.lammps import averages, styles
 from outlast.apps.lammps.options import WAY_OUT
 from outlast.apps.lammps.setup import Definition, Words
 from outlast.apps.lammps.syntax import after, integer
@@ -35,6 +35,8 @@ class Context(NamedTuple):
     """The `f_ID` words and thermo keywords anywhere in the scripts; `f_$` stands for any."""
     may_halt: bool
     keeps_time: bool
+    ahead: Callable[[], str]
+    """The text that may yet be run."""
 
     def reads(self, fix: Definition) -> bool:
         return f"f_{fix.id}" in self.mentioned or "f_$" in self.mentioned
@@ -71,6 +73,15 @@ def remark(new: Definition) -> Finding | None:
                 return Finding(new.place, f"outlast does not know {kind} style {each}. {unsure}")
     if why := styles.INEXACT.get(style if name == "fix" else name):
         return Finding(new.place, f"after a resume {why}, so results agree only to rounding")
+    faces = (
+        new.words[new.words.index("boundary") + 1 :][:3]
+        if name in ("boundary", "change_box") and "boundary" in new.words
+        else []
+    )
+    if "m" in "".join(faces):
+        return Finding(
+            new.place, "after a resume the margin of an `m` face is another, so results may agree only to rounding"
+        )
     if name == "fix" and style == "halt" and "tlimit" in new.arguments:
         return Finding(new.place, "tlimit counts from the last checkpoint. capacity.time_limit may be what you want")
     if name == "shell" and new.id not in ("cd", "mkdir", "mv", "rm", "rmdir", "putenv", "cp", "echo", "cat", "date"):
@@ -137,6 +148,7 @@ def _fix(fix: Definition, context: Context) -> Care:
     if style == "dt/reset":
         return _at_multiples(first)
     renewed = seed_place(fix) is not None or style in styles.SOLVERS or style == "print" or _keeps_bodies(fix)
+    renewed |= style in ("shake", "rattle") and "mol" in arguments
     return Care(renewed=renewed)
 
 
@@ -164,13 +176,24 @@ def _rigid_loses(fix: Definition) -> str | None:
 
 def _average(fix: Definition, context: Context) -> Care:
     every, repeat, frequency = (integer(word) or 1 for word in [*fix.arguments, "", "", ""][:3])
-    if after(fix.arguments, "ave") in ("running", "window"):
+    if after(fix.arguments, "ave") in ("running", "window") and not _is_carried(fix, context):
         return Care("a running average")
     if context.reads(fix) and context.may_halt:
         return Care("its last average, which a run that halts early would go on to use")
     window = Window(frequency, 1 if fix.style == "ave/correlate" else frequency - (repeat - 1) * every)
-    renewed = fix.style == "ave/correlate" or file_place(fix) is not None
+    renewed = fix.style == "ave/correlate" or file_place(fix) is not None or fix.carried is not None
     return Care(None, window if window.below < frequency else None, frequency if context.reads(fix) else None, renewed)
+
+
+def _is_carried(fix: Definition, context: Context) -> bool:
+    """Its windows are counted from the step, which therefore must not jump."""
+    if fix.carried is None or fix.skipped_steps or (context.reads(fix) and not averages.keeps_its_scale(fix)):
+        return False
+    ahead = context.ahead()
+    gone = re.search(rf"(?m)^\s*(unfix\s+{re.escape(fix.id)}|clear)\s*$", ahead)
+    return not any(
+        name in ahead[: gone.start() if gone and "jump" not in ahead else None] for name in styles.MOVE_THE_STEP
+    )
 
 
 def _at_multiples(word: str) -> Care:

@@ -18,6 +18,7 @@ _BODIES = f"{RESTART}.rigid"
 _WORTH_IT = 20
 """Work of so many times a checkpoint's cost."""
 _SOME_TIME = 30.0
+_MOST_SHRINKS = 8
 
 
 class Checkpoints:
@@ -53,11 +54,9 @@ class Checkpoints:
     def take(self, run: Run, gate: Gate) -> None:
         started, voice, restart = time.perf_counter(), self._voice, self._exchange / RESTART
         voice.hush(run.place, was_cut=run.at > run.leg_first)
-        voice.channel.do("write_restart", voice.path(restart))
+        self._write(restart)
         self.rebuilder.renew(gate.renewed, restart, run.at, continuing=_is_continuing(run))
         voice.channel.flush()
-        if not restart_file.is_whole(restart):
-            raise CheckpointError(f"LAMMPS left {restart} unfinished. Is there room for it?")
         self.rebuilder.note_restart_turn()
 
         def fill(folder: Path) -> State:
@@ -77,6 +76,27 @@ class Checkpoints:
             time.monotonic(),
             time.perf_counter() - started,
         )
+
+    def _write(self, restart: Path) -> None:
+        setup, channel = self._state.setup, self._voice.channel
+        known = setup.boundaries
+        self._settle_margins()
+        channel.do("write_restart", self._voice.path(restart))
+        channel.sync()
+        if not restart_file.is_whole(restart):
+            raise CheckpointError(f"LAMMPS left {restart} unfinished. Is there room for it?")
+        setup.boundaries = restart_file.boundaries(restart)
+        if setup.boundaries != known and "s" in setup.boundaries:
+            self._write(restart)
+
+    def _settle_margins(self) -> None:
+        """A shrink-wrapped box has a margin in proportion to its first size, which for a resume is the present one."""
+        faces = self._state.setup.boundaries
+        box, earlier = list[float](), None
+        for _ in range(_MOST_SHRINKS if "s" in faces and "m" not in faces else 0):
+            if box != earlier:
+                self._voice.channel.send(f"change_box all {'xxyyzz'[faces.index('s')]} delta 0 0 units box")
+                box, earlier = self._voice.box(), box
 
     def restore(self, run: Run) -> None:
         folder = self._session.restored

@@ -1,9 +1,8 @@
 """Walking the script with a live LAMMPS, and keeping track of what each command leaves behind."""
 
-import re
 from pathlib import Path
 
-from outlast.apps.lammps import anchors, care, clock, datafile, files, syntax
+from outlast.apps.lammps import anchors, averages, care, clock, datafile, files, syntax
 from outlast.apps.lammps.channel import Channel
 from outlast.apps.lammps.checkpoints import Checkpoints
 from outlast.apps.lammps.flow import Command, Flow, Frame
@@ -32,9 +31,7 @@ class Driver:
         self.flow, self._voice = Flow(state.position, self), Voice(channel, state)
         self._tripwires = Tripwires(self._voice, workspace.folder / "cut")
         self._checkpoints = Checkpoints(session, state, self._voice, workspace)
-        self._runner = Runner(
-            session, state, self._voice, self._tripwires, self._checkpoints, self._ahead, self._between_legs
-        )
+        self._runner = Runner(session, state, self._voice, self._tripwires, self._checkpoints, self._between_legs)
         channel.on_step, channel.on_tick = self._runner.on_step, self._on_tick
 
     def begin(self, variables: list[Words]) -> None:
@@ -101,11 +98,6 @@ class Driver:
         self._runner.on_tick()
         self._workspace.pump()
 
-    def _ahead(self) -> str:
-        text = self.flow.ahead()
-        others = self._state.included if re.search(r"\binclude\b|\bjump\s+(?!SELF)", text) else {}
-        return "\n".join([text, *others.values()])
-
     def _between_legs(self, texts: list[str]) -> None:
         self._workspace.pump()
         for command in self.flow.commands(texts):
@@ -138,6 +130,7 @@ class Driver:
         if run := parse_run(words, place, int(step)):
             run.steps_before = self._state.steps
             self._runner.carry_out(run)
+            self._state.setup.note(Definition(words, place))
         else:
             self._voice.aloud(words, place)
             self._channel.sync()
@@ -179,8 +172,10 @@ class Driver:
         written = self._prepare_files(new)
         if state.setup.has_box and anchors.needs_box(new):
             new.box = self._voice.box()
-        if state.setup.has_box and care.swings(new):
+        if state.setup.has_box and (care.swings(new) or averages.can_carry(new)):
             new.step = int(self._voice.numbers("step")[0])
+        if words[0] in ("fix", "unfix") and state.setup.has_box:
+            self._keep_room_for_an_average(new)
         self._voice.aloud(words, command.place, command.verbatim if words == command.words else None)
         closed = self._workspace.take_part(f"{words[0].removeprefix('un')} {new.id}") if words[0] in _CLOSING else None
         if written or closed:
@@ -188,6 +183,16 @@ class Driver:
         if closed:
             closed.finish()
         self._note(new)
+
+    def _keep_room_for_an_average(self, new: Definition) -> None:
+        earlier = self._state.setup.items.get(f"fix {new.id}")
+        has_room = earlier is not None and earlier.carried is not None
+        # A fix that is issued again keeps its place, and nothing can be put before that.
+        if averages.can_carry(new) and (has_room or not earlier):
+            new.carried = []
+            self._channel.do(*averages.placeholder(new))
+        elif has_room:
+            self._channel.do("unfix", averages.hidden_id(new))
 
     def _as_sent(self, words: Words) -> Words:
         match words:

@@ -31,6 +31,15 @@ class Position(Struct):
     seeking: str | None = None
     skip_jump: bool = False
 
+    def ahead(self) -> str:
+        """All of the open scripts that may yet be run, innermost first."""
+        parts = []
+        for frame in reversed(self.frames):
+            lines = [syntax.without_comment(line.text) for line in syntax.lines(frame.text)]
+            rest = [*(text for text, _ in reversed(frame.pending)), *lines[frame.next :]]
+            parts += rest + lines[: frame.next] * any("jump" in text for text in rest)
+        return "\n".join(parts)
+
 
 class Host(Protocol):
     def values(self, references: list[str]) -> list[str]: ...
@@ -66,18 +75,6 @@ class Flow:
             if echoing:
                 self._host.echo(done + text[at:])
         return done + text[at:]
-
-    def ahead(self) -> str:
-        """All of the open scripts that may yet be run."""
-        parts = []
-        for frame in self.position.frames:
-            rest = [
-                *(text for text, _ in frame.pending),
-                *(line.text for line in syntax.lines(frame.text)[frame.next :]),
-            ]
-            rest = [syntax.without_comment(text) for text in rest]
-            parts += [frame.text] if any("jump" in text for text in rest) else rest
-        return "\n".join(parts)
 
     def _queue(self, texts: list[str]) -> None:
         self.position.frames[-1].pending += [(text, self.place) for text in reversed(texts)]

@@ -1,14 +1,14 @@
 """Where in a run a checkpoint may fall. No I/O."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from outlast.apps.lammps import care, styles
-from outlast.apps.lammps.care import Care, Context, Window
-from outlast.apps.lammps.setup import Definition, Setup
+from outlast.apps.lammps.care import Care, Window
+from outlast.apps.lammps.setup import Definition
+from outlast.apps.lammps.state import State
 from outlast.apps.lammps.syntax import after
-from outlast.apps.lammps.variables import Variables
 from outlast.apps.survey import is_accepted
 
 
@@ -25,7 +25,8 @@ class Obstacle(NamedTuple):
 class Gate:
     """For the rest of one run, which is at `step` and ends at `last`."""
 
-    def __init__(self, setup: Setup, context: Context, accepted: tuple[str, ...], step: int, last: int) -> None:
+    def __init__(self, state: State, accepted: tuple[str, ...], step: int, last: int) -> None:
+        setup, context = state.setup, state.context
         self._accepted, self.step, self.last = accepted, step, last
         self.obstacles: list[Obstacle] = []
         self.waived: list[Obstacle] = []
@@ -39,6 +40,7 @@ class Gate:
         for item in setup.items.values():
             if (needed := care.needed_by(item, context)) != _NO_CARE:
                 self._consider(item, needed)
+        self._mind_random_numbers(state)
         self._mind_order(list(setup.of_kind("fix")))
         for name, (place, what) in setup.lasting.items():
             self.add(Obstacle(place, what, name))
@@ -54,12 +56,13 @@ class Gate:
             self.obstacles.append(obstacle)
             self.open_now &= fresh
 
-    def mind_random_numbers(self, variables: Variables, setup: Setup, ahead: Callable[[], str]) -> None:
+    def _mind_random_numbers(self, state: State) -> None:
         """They are lost only if they are going to be asked for again."""
+        variables, setup = state.variables, state.setup
         if variables.first_draw:
             live = [*setup.items.values(), *setup.settings.values(), *filter(None, [setup.thermo])]
             text = " ".join(word for each in live for line in (each.words, *each.modifiers) for word in line)
-            if variables.draws_in(f"{text}\n{ahead()}"):
+            if variables.draws_in(f"{text}\n{state.ahead()}"):
                 what = "random(), normal() or next() in a formula has a place in its stream that no restart file holds"
                 self.add(Obstacle(variables.first_draw, what, "random"))
 

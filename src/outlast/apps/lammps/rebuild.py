@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from outlast.apps.lammps import anchors, care, restart_file, styles
+from outlast.apps.lammps import anchors, averages, care, restart_file, styles
 from outlast.apps.lammps.setup import Definition, Words
 from outlast.apps.lammps.state import State
 from outlast.apps.lammps.syntax import integer
@@ -69,6 +69,8 @@ class Rebuilder:
             self._issue_all(each for each in force if each.words[0].startswith("pair_"))
         parts = [self._workspace.take_part(f"{item.words[0]} {item.id}") for item in items]
         fixes = [item for item in items if item.words[0] == "fix"]
+        for fix in fixes:
+            self._read_average(fix)
         # Closed first, as a new part begins where the file then ends.
         for item in items:
             if item.words[0] == "dump":
@@ -80,7 +82,7 @@ class Rebuilder:
             part.finish()
         box = self._voice.box() if any(fix.box for fix in fixes) else []
         for fix in fixes:
-            self._issue(fix, self._fix_words(fix, box))
+            self._issue_fix(fix, box)
             self._modify(fix)
         self._settle()
 
@@ -161,10 +163,21 @@ class Rebuilder:
             self._channel.do("reset_timestep", str(item.step))
             self._issue(item, item.words)
             self._channel.do("reset_timestep", str(self._step), *time)
+        elif item.words[0] == "fix":
+            self._issue_fix(item, box)
         else:
-            self._issue(item, self._fix_words(item, box) if item.words[0] == "fix" else anchors.anchored(item, box))
+            self._issue(item, anchors.anchored(item, box))
 
-    def _fix_words(self, fix: Definition, box: list[float]) -> Words:
+    def _read_average(self, fix: Definition) -> None:
+        if fix.carried is None or fix.ran_to is None:
+            return
+        # With no window completed since the last cut, it may have no value to give.
+        if averages.windows_through(fix, self._step) > fix.carried_windows:
+            fix.carried = self._voice.numbers(*averages.outputs_of(fix))
+            fix.carried_windows = averages.windows_through(fix, self._step)
+        fix.carried_at = self._step
+
+    def _issue_fix(self, fix: Definition, box: list[float]) -> None:
         words = anchors.anchored(fix, box)
         if fix.ran_to is not None and (at := care.seed_place(fix)):
             words[at] = self._seed(words[at])
@@ -173,7 +186,12 @@ class Rebuilder:
             words[at] = self._path_from(fix, part)
         if fix.style.startswith("rigid") and "infile" in words and fix.ran_to is not None:
             words[words.index("infile") + 1] = self._path_from(fix, Path(f"{self._restart}.rigid"))
-        return words
+        # With its loss accepted, it was not read at the cut, and starts again.
+        if fix.carried is not None and fix.carried_at != self._step:
+            fix.carried, fix.carried_windows, fix.step = [], 0, self._step
+        for each in averages.before_the_fix(fix, self._step) if fix.carried is not None else ():
+            self._issue(fix, each)
+        self._issue(fix, averages.carrying(fix, words))
 
     def _path_from(self, item: Definition, path: Path) -> str:
         self._voice.go_to(item.cwd)

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from outlast.apps.lammps import arithmetic, care, files, syntax
+from outlast.apps.lammps import arithmetic, averages, care, files, syntax
 from outlast.apps.lammps.flow import Command, Flow, Frame, Position
 from outlast.apps.lammps.gate import Gate, Obstacle
 from outlast.apps.lammps.setup import Definition, Setup, Words
@@ -142,6 +142,7 @@ class Rehearsal:
         if _UNKNOWN not in new.style + words[0] and (finding := care.remark(new)):
             self._remarks[finding] = None
         self._note_files(new)
+        new.carried = [] if averages.can_carry(new) else None
         state.setup.note(new)
         match words:
             case ["run" | "minimize", *_]:
@@ -180,8 +181,9 @@ class Rehearsal:
         run = run or Run(words, place, self._step, self._step + _A_LONG_RUN, self._step, self._step)
         state, steps = self.state, 0 if run.is_minimization else run.last - run.first
         self._is_sure &= not state.context.may_halt
-        gate = Gate(state.setup, state.context, self._accepted, run.first, run.first + steps)
-        gate.mind_random_numbers(state.variables, state.setup, lambda: "\n".join([self._flow.ahead(), *run.commands]))
+        state.run = run
+        gate = Gate(state, self._accepted, run.first, run.first + steps)
+        state.run = None
         closed = list(gate.closed_by()) if steps else []
         self._unprotected = (
             (0 if gate.open_now else self._unprotected) + steps if closed else self._unprotected * (not steps)
@@ -209,6 +211,8 @@ class Rehearsal:
         if finding := care.remark(item):
             self._remarks[finding] = None
         if item.place not in seen:
-            setup = Setup(items={"": item})
-            for obstacle in Gate(setup, self.state.context, self._accepted, 0, _A_LONG_RUN).obstacles:
+            alone = State(Position([]), mentioned=self.state.mentioned)
+            item.carried = [] if averages.can_carry(item) else None
+            alone.setup.note(item)
+            for obstacle in Gate(alone, self._accepted, 0, _A_LONG_RUN).obstacles:
                 self._stretches[obstacle] = _A_LONG_RUN

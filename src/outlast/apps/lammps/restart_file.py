@@ -2,10 +2,13 @@
 
 import os
 import struct
+import sys
 from pathlib import Path
 
 _MAGIC = b"LammpS RestartT\0"
-_STEP_TAG, _TEXT_TAGS = 5, (0, 4)
+_STEP, _BOUNDARY = 5, 14
+_WIDTH_OF_ITEMS = {0: 1, 4: 1, 8: 4, _BOUNDARY: 4}
+"""Of the header's fields that are a count and so many items. The others hold one number."""
 
 
 def is_restart(path: Path) -> bool:
@@ -24,11 +27,23 @@ def is_whole(path: Path) -> bool:
 def stamp(path: Path) -> tuple[int, int]:
     """Orders files by when they were written, even within one tick of the file system's clock."""
     try:
-        with path.open("rb") as file:
-            head, written = file.read(1024), os.fstat(file.fileno()).st_mtime_ns
-        at = len(_MAGIC) + 8
-        while (field := struct.unpack_from("=2i", head, at))[0] != _STEP_TAG:
-            at += 8 + (max(0, field[1]) if field[0] in _TEXT_TAGS else 0)
-        return written, struct.unpack_from("=q", head, at + 4)[0]
+        return path.stat().st_mtime_ns, int.from_bytes(_field(path, _STEP), sys.byteorder)
     except (OSError, struct.error):
         return 0, 0
+
+
+def boundaries(path: Path) -> str:
+    """A letter for each face, as in the `boundary` command."""
+    return "".join("pfsm"[kind] for kind in struct.unpack("=7i", _field(path, _BOUNDARY))[1:])
+
+
+def _field(path: Path, wanted: int) -> bytes:
+    with path.open("rb") as file:
+        head = file.read(1024)
+    at = len(_MAGIC) + 8
+    while True:
+        tag, value = struct.unpack_from("=2i", head, at)
+        end = at + 8 + (4 if tag == _STEP else max(0, value) * _WIDTH_OF_ITEMS.get(tag, 0))
+        if tag == wanted:
+            return head[at + 4 : end]
+        at = end

@@ -25,12 +25,11 @@ class Runner:
         voice: Voice,
         tripwires: Tripwires,
         checkpoints: Checkpoints,
-        ahead: Callable[[], str],
         between_legs: Callable[[list[str]], None],
     ) -> None:
         self._session, self._state, self._voice, self._channel = session, state, voice, voice.channel
         self._tripwires, self._checkpoints = tripwires, checkpoints
-        self._ahead, self._between_legs = ahead, between_legs
+        self._between_legs = between_legs
         self.stopwatch = Stopwatch(voice, state)
         self._stepping: tuple[Run, Gate] | None = None
         self._first_report: tuple[float, int] | None = None
@@ -72,8 +71,7 @@ class Runner:
 
     def _gate(self, run: Run) -> Gate:
         state = self._state
-        gate = Gate(state.setup, state.context, self._session.settings.accept_loss, run.at, run.last)
-        gate.mind_random_numbers(state.variables, state.setup, lambda: "\n".join([self._ahead(), *run.commands]))
+        gate = Gate(state, self._session.settings.accept_loss, run.at, run.last)
         if not run.pre and run.start is None and any(map(anchors.is_deform, state.setup.of_kind("fix"))):
             gate.add(Obstacle(run.place, "fix deform under `pre no` goes by the box of an earlier run", "deform"))
         return gate

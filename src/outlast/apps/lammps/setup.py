@@ -23,6 +23,12 @@ class Definition(Struct):
     box: list[float] = []
     """Where it takes its meaning from the box as it was when it was issued: the bounds, tilts and lattice spacings."""
     output: str | None = None
+    carried: list[float] | None = None
+    """Of a running average that can be carried: its values at the last cut, once it has any."""
+    carried_windows: int = 0
+    carried_at: int | None = None
+    skipped_steps: bool = False
+    """Since it was issued, the step has changed other than by a run."""
 
     @property
     def id(self) -> str:
@@ -44,6 +50,8 @@ class Definition(Struct):
 
 class Setup(Struct):
     has_box: bool = False
+    boundaries: str = ""
+    """As of the last checkpoint, unless they may have changed since."""
     lattice: Words = []
     before: list[Definition] = []
     """What must come before there is a box."""
@@ -63,6 +71,8 @@ class Setup(Struct):
         new.lattice = self.lattice
         if name in MAKES_A_BOX:
             self._note_box(name)
+        elif name == "change_box" and "boundary" in words:
+            self.boundaries = ""
         elif name == "lattice":
             self.lattice = words
         elif name in styles.BEFORE_THE_BOX and not self.has_box and after(words, "kim") != "interactions":
@@ -75,6 +85,9 @@ class Setup(Struct):
             self._note_modifier(new)
         elif name in styles.SETTINGS:
             self._note_setting(new)
+        elif name in styles.MOVE_THE_STEP:
+            for item in self.of_kind("fix"):
+                item.skipped_steps = True
         if name in ("group", "set") and (earlier := self._switched_off(new)):
             self.lasting["delete_bonds"] = (earlier.place, "delete_bonds turned off bonds that cannot be found again")
 

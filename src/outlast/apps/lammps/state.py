@@ -1,5 +1,7 @@
 """The driver's whole state, which goes into each checkpoint. It is stored: add defaulted fields, and change none."""
 
+import re
+
 from msgspec import Struct, field
 
 from outlast.apps.lammps.care import Context
@@ -109,4 +111,9 @@ class State(Struct):
     @property
     def context(self) -> Context:
         may_halt = any(fix.style == "halt" for fix in self.setup.of_kind("fix"))
-        return Context(self.mentioned, may_halt, self.clock.kept_by_lammps)
+        return Context(self.mentioned, may_halt, self.clock.kept_by_lammps, self.ahead)
+
+    def ahead(self) -> str:
+        text = "\n".join([*(self.run.commands if self.run else []), self.position.ahead()])
+        others = self.included.values() if re.search(r"\binclude\b|\bjump\s+(?!SELF)", text) else ()
+        return "\n".join([*others, text])

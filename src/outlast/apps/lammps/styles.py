@@ -38,6 +38,8 @@ _TRACKED = _names(
 )
 COMMANDS = (BEFORE_THE_BOX | FORCE_FIELD | SETTINGS | _ONE_OFF | _TRACKED) - {"kim", "kim_interactions", "kim_param"}
 
+MOVE_THE_STEP = ("minimize", "reset_timestep", "read_dump", "rerun")
+
 _REPLICAS, _PYTHON = "it runs replicas on partitions", "Python has state of its own, and can run commands unseen"
 REFUSED_COMMANDS = {
     **dict.fromkeys(_names("neb neb/spin temper temper/grem temper/npt prd tad"), _REPLICAS),

@@ -1,0 +1,1 @@
+"""GROMACS checkpoints by itself. outlast sets the pace, protects each one, and resumes with the right options."""

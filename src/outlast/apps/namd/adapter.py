@@ -1,0 +1,134 @@
+"""NAMD as a job of outlast's."""
+
+import os
+import re
+import shutil
+import struct
+import time
+from collections.abc import Iterable
+from importlib.resources import files
+from pathlib import Path
+
+from outlast import disk
+from outlast.apps import dcd, inputs, outputs, stored
+from outlast.apps.child import Child
+from outlast.apps.namd import configuration, restart_set, trajectories
+from outlast.apps.namd.configuration import CommandLine
+from outlast.apps.namd.notes import Notes
+from outlast.apps.namd.simulation import Simulation, State
+from outlast.apps.session import Session
+from outlast.apps.survey import Finding, Survey, is_accepted
+from outlast.errors import SimulationError
+from outlast.spec.programs import Invocation
+
+_LOOK_EVERY = 0.05
+_USUAL_INTERVAL = 1000
+_OF_THE_MACHINE = re.compile(r"CUDA|[Mm]emory|No space|quota|Input/output|Stale")
+_NOT_IDENTICAL = (
+    "NAMD's restart files hold no random state, so a resumed run agrees with an unbroken one only statistically"
+)
+
+
+def survey(invocation: Invocation, home: Path, stdin: str | None, accepted: tuple[str, ...]) -> Survey:
+    line = configuration.parse(invocation.arguments, home)
+    found = configuration.survey(line, home, accepted)
+    found.findings.append(Finding(line.files[-1], _NOT_IDENTICAL))
+    return found
+
+
+def run(invocation: Invocation, session: Session) -> int:
+    line, found = (
+        configuration.parse(invocation.arguments, Path()),
+        survey(invocation, Path(), None, session.settings.accept_loss),
+    )
+    session.tell(found.findings)
+    folder, saved = session.shared / "namd", stored.decode(session.saved, State) if session.saved else None
+    session.stage.scripts = {name: found.inputs[name] for name in line.files}
+    if saved:
+        found.inputs |= _restore(session, saved)
+    else:
+        _clear_leavings(folder)
+    disk.remove_tree(folder)
+    folder.mkdir()
+    for path in session.restored.glob("namd.*") if saved else ():
+        shutil.move(path, folder / path.name.replace("namd", "resume", 1))
+    (folder / "outlast.namd").write_text(_wrapper(line, folder, session, saved), "utf-8", "surrogateescape")
+
+    simulation = Simulation(session, folder, saved, found.inputs, found.total_steps)
+    session.progress(session.stage.steps, found.total_steps)
+    child = Child([*invocation.program, *line.passed_on, os.path.relpath(folder / "outlast.namd")], {}, simulation.hear)
+    child.close_input()
+    looked_at = 0.0
+    while (code := child.pump(_LOOK_EVERY)) is None:
+        if time.monotonic() >= looked_at + _LOOK_EVERY:
+            simulation.look()
+            looked_at = time.monotonic()
+    if simulation.complaint and not _OF_THE_MACHINE.search(simulation.complaint):
+        raise SimulationError(f"{line.files[-1]}: {simulation.complaint}")
+    if code or simulation.complaint:
+        simulation.look()
+        return code or 1
+    simulation.finish()
+    return 0
+
+
+def comparable(path: Path) -> Iterable[bytes] | None:
+    """The numbers may differ. The steps that there are frames and rows for must not."""
+    if layout := dcd.read_layout(path):
+        return [struct.pack("3q", layout.first_step, layout.interval, layout.frames_in(path.stat().st_size))]
+    if path.suffix in (".xst", ".traj"):
+        return [b" ".join(re.findall(rb"(?m)^ *(\d+)\s", path.read_bytes()))]
+    if path.suffix == ".xsc":
+        return [b"%d" % (restart_set.step_in_xsc(path) or 0)]
+    return [b"%d" % path.stat().st_size] if path.suffix in (".coor", ".vel") else None
+
+
+def _restore(session: Session, saved: State) -> dict[str, str]:
+    settings, now = session.settings, {name: inputs.digest(Path(name)) for name in saved.inputs}
+    if names := inputs.changed(saved.inputs, now, settings.accept_changes):
+        raise inputs.refusal(names)
+    for name, extent in saved.outputs.items():
+        if not trajectories.fold(Path(name), extent):
+            if not is_accepted(settings.accept_loss, name, Path(name).name):
+                raise outputs.refusal(name)
+            session.warn(f"{name} is not as the job left it, and begins anew at the checkpoint")
+            for path in (Path(name), trajectories.earlier_part(Path(name))):
+                outputs.set_aside(path)
+    return now
+
+
+def _clear_leavings(folder: Path) -> None:
+    """Of an attempt that got no checkpoint. NAMD would back them up over its backup of the user's own files."""
+    notes = Notes()
+    if notes.refresh(folder / "notes"):
+        began = (folder / "outlast.namd").stat().st_mtime
+        for path in map(Path, notes.outputs.values()):
+            if path.is_file() and path.stat().st_mtime >= began:
+                path.unlink()
+
+
+def _wrapper(line: CommandLine, folder: Path, session: Session, saved: State | None) -> str:
+    settings: dict[str, object] = {
+        "folder": folder.absolute(),
+        "folder_from_here": os.path.relpath(folder.resolve(), Path(line.files[-1]).parent.resolve()),
+        "wanted_interval": session.every_steps or _USUAL_INTERVAL,
+    }
+    if saved:
+        resume = {"stage": saved.stage, "step": saved.step, "salt": 7919 * session.stage.steps}
+        resume |= {"by_numsteps": int(saved.by_numsteps), "cv_from_tcl": int(saved.cv_from_tcl)}
+        settings |= {f"resume({name})": value for name, value in resume.items()}
+    lines = [
+        "namespace eval ::outlast {}",
+        *(f"set ::outlast::{name} {_tcl(value)}" for name, value in settings.items()),
+    ]
+    lines += [files(__package__).joinpath("wrapper.tcl").read_text(), f"cd {_tcl(Path.cwd())}"]
+    for source in line.sources:
+        # NAMD moves to each file's folder as it comes to it.
+        path = Path(source[0]).absolute()
+        lines += [f"cd {_tcl(path.parent)}", f"source {_tcl(path.name)}"] if len(source) == 1 else [" ".join(source)]
+    return "\n".join([*lines, "::outlast::finish", ""])
+
+
+def _tcl(value: object) -> str:
+    """As one word, whatever it holds."""
+    return re.sub(r"[^\w/.\-\x80-\U0010ffff]", lambda match: f"\\u{ord(match[0]):04x}", str(value)) or "{}"

@@ -1,0 +1,166 @@
+import shutil
+import subprocess
+
+import pytest
+from apps.simulations import bare, job, kill_the_worker, origins, same_files
+from lab import flip_a_bit, require
+from lammps_corpus import ENV
+
+from outlast.apps.gromacs import cpt
+
+MDRUN = "gmx mdrun -nt 1 -reprod -deffnm water"
+RESULTS = ("water.gro", "water.xtc", "water.edr")
+
+
+@pytest.fixture
+def lab(lab):
+    require(shutil.which("gmx"), "GROMACS")
+    lab.env |= ENV
+    lab.example("gromacs")
+    shell(lab, "./prepare.sh")
+    return lab
+
+
+def shell(lab, line):
+    return subprocess.run(
+        line, shell=True, cwd=lab.work, env=lab.env, check=True, capture_output=True, text=True
+    ).stdout
+
+
+def remake(lab, old, new, name="water.tpr"):
+    (lab.work / "other.mdp").write_text((lab.work / "water.mdp").read_text().replace(old, new))
+    shell(lab, f"gmx grompp -f other.mdp -c conf.gro -p topol.top -o {name}")
+
+
+def suspend_an_endless_run(lab, command=f"{MDRUN} -nsteps -1"):
+    job(lab, command, "1h")
+    run = lab.start("run")
+    lab.until(lambda job: job["step"])
+    lab.outlast("suspend")
+    run.ends_with(75)
+    return lab.status()["checkpoint"]["durable"]["step"]
+
+
+def test_kills_leave_the_outputs_of_a_bare_run(lab):
+    expected = bare(lab, f"{MDRUN} -nsteps 6000")
+    job(lab, f"{MDRUN} -nsteps 6000 -cpt 5", "0.1s")
+    run = lab.start("run")
+    for attempt, step in enumerate((500, 2000), 1):
+        assert lab.reaches("protected", step, attempt)["total_steps"] == 6000
+        kill_the_worker(lab)
+        # What mdrun itself would resume from is of no consequence.
+        flip_a_bit(lab.work / "water_prev.cpt", 2000) if (lab.work / "water_prev.cpt").exists() else None
+    run.ends_with(0)
+    assert origins(lab)[2] >= 2000
+    assert same_files(lab.work, expected, *RESULTS)
+    assert list(lab.work.glob(".outlast-*")) == []
+
+
+def test_a_drill_at_fixed_steps_finds_the_outputs_by_itself(lab):
+    job(lab, MDRUN, "500 steps")
+    found = lab.json("drill")
+    assert (found["identical"], len(found["faults"])) == (True, 2)
+    assert {each["path"] for each in found["files"]} == set(RESULTS)
+
+
+@pytest.mark.parametrize(("options", "every"), [("", "700 steps"), ("-maxh 0.0002", "1h"), ("-cpnum", "0.2s")])
+def test_stopping_and_going_on_changes_nothing(lab, options, every):
+    expected = bare(lab, MDRUN)
+    job(lab, f"{MDRUN} {options}", every)
+    lab.outlast("run")
+    assert lab.events("checkpoint_reached")
+    assert same_files(lab.work, expected, *RESULTS)
+
+
+def test_an_endless_run_ends_with_its_maxh(lab):
+    job(lab, f"{MDRUN} -nsteps -1 -maxh 0.0002", "auto")
+    lab.outlast("run")
+    assert lab.status()["attempt"] == 1
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped"])
+def test_a_stop_takes_a_last_checkpoint_and_a_damaged_cpt_is_not_used(lab, damage):
+    step = suspend_an_endless_run(lab)
+    assert step == cpt.step_in(lab.work / "water.cpt")
+    if damage == "cut":
+        (lab.work / "water.cpt").write_bytes((lab.work / "water.cpt").read_bytes()[:3000])
+    else:
+        flip_a_bit(lab.work / "water.cpt", 3000)
+    command = f"{MDRUN} -nsteps {step + 500}"
+    job(lab, f"{command} -cpi", "1h")
+    lab.outlast("run")
+    assert origins(lab) == [None, step]
+    assert same_files(lab.work, bare(lab, f"rm water.cpt water.xtc water.edr; {command}"), *RESULTS)
+
+
+def test_a_changed_tpr_exits_2_unless_it_is_accepted(lab):
+    remake(lab, "4000", "-1")
+    step = suspend_an_endless_run(lab, MDRUN)
+    remake(lab, "4000", str(step + 300))
+    assert "water.tpr has changed" in lab.outlast("run", code=2).err
+    lab.outlast("run", "--set", "checkpoint.accept_changes=water.tpr")
+    assert cpt.step_in(lab.work / "water.cpt") == step + 300
+
+
+def test_a_missing_output_exits_2_unless_its_loss_is_accepted(lab):
+    step = suspend_an_endless_run(lab)
+    (lab.work / "water.xtc").unlink()
+    job(lab, f"{MDRUN} -nsteps {step + 300}", "1h")
+    assert "water.xtc no longer holds" in lab.outlast("run", code=2).err
+    lab.outlast("run", "--set", "checkpoint.accept_loss=water.xtc")
+    assert (lab.work / "water.part0002.xtc").exists()
+
+
+def test_the_users_own_cpi_is_honoured_and_nsteps_counts_from_it(lab):
+    shell(lab, f"{MDRUN} -nsteps 400")
+    command = f"{MDRUN} -cpi water.cpt -nsteps 2000"
+    expected = bare(lab, command)
+    job(lab, command, "800 steps")
+    lab.outlast("run")
+    assert cpt.step_in(lab.work / "water.cpt") == 2400
+    assert same_files(lab.work, expected, *RESULTS)
+    (lab.work / "water.cpt").write_bytes((lab.work / "water.cpt").read_bytes()[:3000])
+    assert "water_prev.cpt" in lab.outlast("run", "--fresh", code=2).err
+
+
+def test_multidir_under_mpirun_is_saved_and_resumed_as_a_set(lab):
+    require(shutil.which("gmx_mpi") and shutil.which("mpirun"), "GROMACS with MPI")
+    for folder, kelvin in (("a", "300"), ("b", "320")):
+        (lab.work / folder).mkdir()
+        remake(lab, "300", kelvin, f"{folder}/water.tpr")
+    command = "mpirun -np 2 gmx_mpi mdrun -ntomp 1 -reprod -deffnm water -multidir a b -nsteps 6000"
+    expected = bare(lab, command)
+    job(lab, command, "1h")
+    run = lab.start("run")
+    lab.until(lambda job: job["step"])
+    lab.outlast("checkpoint", "now")
+    kill_the_worker(lab)
+    run.ends_with(0)
+    assert origins(lab)[1]
+    assert same_files(lab.work, expected, *(f"{folder}/{name}" for folder in "ab" for name in RESULTS))
+
+
+def test_a_script_that_makes_its_tpr_anew_goes_on_with_the_first(lab):
+    (lab.work / "water.mdp").write_text((lab.work / "water.mdp").read_text().replace("= 1\n", "= -1\n"))
+    grompp = "gmx grompp -f water.mdp -c conf.gro -p topol.top -o water.tpr && cp -n water.tpr first.tpr"
+    job(lab, f"{grompp}; {MDRUN}", "0.1s", shell=True)
+    run = lab.start("run")
+    lab.reaches("protected", 200)
+    kill_the_worker(lab)
+    assert "has made water.tpr anew" in run.ends_with(0).err
+    assert same_files(lab.work, bare(lab, f"rm water.xtc water.edr; {MDRUN} -s first.tpr"), *RESULTS)
+
+
+def test_a_minimization_is_run_as_it_is_and_said_to_have_no_checkpoints(lab):
+    remake(lab, "= md", "= steep")
+    job(lab, f"{MDRUN} -nsteps 20", "auto")
+    assert "no checkpoints with integrator steep" in lab.outlast("run").err
+    assert (lab.work / "water.gro").exists()
+
+
+def test_a_mistake_is_not_retried(lab):
+    job(lab, f"{MDRUN} -nosuchthing", "auto")
+    assert "GROMACS: Error in user input" in lab.outlast("run", code=1).err
+    assert lab.status()["attempt"] == 1
+    job(lab, "gmx mdrun -s nothing", "auto")
+    assert "nothing.tpr was not found" in lab.outlast("run", code=2).err
