@@ -58,7 +58,7 @@ _PROBE = """if "!$(is_defined(fix,probe))" then "compute probe all ke" &
 class Result(NamedTuple):
     name: str
     verdict: str
-    """exact, held, inexact, refused, no run (nothing to cut), not run (by this build), or WRONG."""
+    """exact, held, refused, no run (nothing to cut), not run (by this build), or WRONG."""
     detail: str = ""
 
 
@@ -129,13 +129,11 @@ def jolt(bare, cut):
     return max((abs(a - b) / max(a, b) for a, b in energies if a != b), default=0.0)
 
 
-def try_out(script, root, lmp=("lmp",), patience=4.0, divisors=(1, 5, 25, 250, 2500, 25000), seed=0):
+def try_out(script, root, lmp=("lmp",), patience=2.5, divisors=(1, 5, 25, 250, 2500, 25000), seed=0):
     name = f"{script.parent.relative_to(EXAMPLES) if script.is_relative_to(EXAMPLES) else 'cases'}/{script.name}"
     if _REACHES_OUT.search(script.read_text(errors="replace")):
         return Result(name, "not run", "it talks to another program")
-    if isinstance(divisor := run_bare(script, root, lmp, patience, divisors), str):
-        return Result(name, "not run", divisor)
-    source = copy_of(script, root / "source", divisor)
+    source = copy_of(script, root / "source", 1)
     settings = {
         "workdir": source,
         "notices": "none",
@@ -144,9 +142,13 @@ def try_out(script, root, lmp=("lmp",), patience=4.0, divisors=(1, 5, 25, 250, 2
     }
     spec = load(None, [Override("", key, str(value)) for key, value in settings.items()], [*lmp, "-in", script.name])
     try:
-        found = survey(spec)
+        survey(spec)
     except UsageError as error:
         return Result(name, "refused", re.sub(r".*cannot drive (.*?):.*", r"\1", str(error)))
+    if isinstance(divisor := run_bare(script, root, lmp, patience, divisors), str):
+        return Result(name, "not run", divisor)
+    copy_of(script, source, divisor)
+    found = survey(spec)
     try:
         return Result(name, *_compare(spec, root, found, random.Random(f"{name} {seed}")))
     except OutlastError as error:
@@ -194,8 +196,7 @@ def _compare(spec, root, found, chance):
     gap = state.uptime * every.amount / state.step
     _, struck = drill.play(broken, [(step, fault) for step in kills], chance.uniform(0, gap) * (len(saved) > 1))
     if different := _differing(expected, digests(broken.workdir, untouched)):
-        warned = [each.message for each in found.findings if "rounding" in each.message]
-        return ("inexact", warned[0]) if warned else ("WRONG", f"{different} differs after kills at {kills} ({note})")
+        return "WRONG", f"{different} differs after kills at {kills} ({note})"
     return "held" if held else "exact", "; ".join(filter(None, [held, f"{len(struck)} kills", note]))
 
 

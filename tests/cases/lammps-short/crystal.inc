@@ -2,7 +2,7 @@
 units lj
 atom_style atomic
 atom_modify map array
-lattice fcc 1.0
+lattice fcc 1.0 origin 0.25 0.25 0.25
 region cell block 0 3 0 3 0 3
 create_box 2 cell
 create_atoms 1 box

@@ -51,7 +51,7 @@ def require_drivable(words: Words, place: str) -> None:
     name = words[0]
     at = {"fix": 3, "variable": 2, "pair_style": 1}.get(name)
     if at and len(words) > at and words[at] in styles.REFUSED_STYLES:
-        what, why = f"{name} style {words[at]}", styles.REFUSED_STYLES[words[at]]
+        what, why = f"{name.removesuffix('_style')} style {words[at]}", styles.REFUSED_STYLES[words[at]]
     elif name in styles.REFUSED_COMMANDS:
         what, why = f"the {name} command", styles.REFUSED_COMMANDS[name]
     else:
@@ -71,17 +71,10 @@ def remark(new: Definition) -> Finding | None:
         for each in [style, *map(styles.plain, parts)]:
             if each and not styles.is_known(kind, each):
                 return Finding(new.place, f"outlast does not know {kind} style {each}. {unsure}")
-    if why := styles.INEXACT.get(style if name == "fix" else name):
-        return Finding(new.place, f"after a resume {why}, so results agree only to rounding")
-    faces = (
-        new.words[new.words.index("boundary") + 1 :][:3]
-        if name in ("boundary", "change_box") and "boundary" in new.words
-        else []
-    )
-    if "m" in "".join(faces):
-        return Finding(
-            new.place, "after a resume the margin of an `m` face is another, so results may agree only to rounding"
-        )
+    if (name == "fix" and style == "tune/kspace") or (
+        "balance" in (name, style) and after(new.words, "weight") == "time"
+    ):
+        return Finding(new.place, "this goes by timings, so any two runs agree only to rounding")
     if name == "fix" and style == "halt" and "tlimit" in new.arguments:
         return Finding(new.place, "tlimit counts from the last checkpoint. capacity.time_limit may be what you want")
     if name == "shell" and new.id not in ("cd", "mkdir", "mv", "rm", "rmdir", "putenv", "cp", "echo", "cat", "date"):
@@ -148,7 +141,6 @@ def _fix(fix: Definition, context: Context) -> Care:
     if style == "dt/reset":
         return _at_multiples(first)
     renewed = seed_place(fix) is not None or style in styles.SOLVERS or style == "print" or _keeps_bodies(fix)
-    renewed |= style in ("shake", "rattle") and "mol" in arguments
     return Care(renewed=renewed)
 
 

@@ -4,10 +4,12 @@ import shutil
 import time
 from pathlib import Path
 
-from outlast.apps.lammps import restart_file
+from outlast.apps.lammps import anchors, restart_file, styles
 from outlast.apps.lammps.gate import Gate
 from outlast.apps.lammps.rebuild import Rebuilder
 from outlast.apps.lammps.state import Run, State
+from outlast.apps.lammps.syntax import after
+from outlast.apps.lammps.tripwires import Tripwires
 from outlast.apps.lammps.voice import Voice
 from outlast.apps.lammps.workspace import Workspace
 from outlast.apps.session import Session
@@ -18,11 +20,13 @@ _BODIES = f"{RESTART}.rigid"
 _WORTH_IT = 20
 """Work of so many times a checkpoint's cost."""
 _SOME_TIME = 30.0
-_MOST_SHRINKS = 8
 
 
 class Checkpoints:
-    def __init__(self, session: Session, state: State, voice: Voice, workspace: Workspace) -> None:
+    def __init__(
+        self, session: Session, state: State, voice: Voice, workspace: Workspace, tripwires: Tripwires
+    ) -> None:
+        self._tripwires = tripwires
         self._session, self._state, self._voice, self._workspace = session, state, voice, workspace
         self.rebuilder = Rebuilder(voice, state, workspace)
         self._saved_steps, self._saved_at, self._cost = state.steps, time.monotonic(), 0.0
@@ -54,58 +58,63 @@ class Checkpoints:
     def take(self, run: Run, gate: Gate) -> None:
         started, voice, restart = time.perf_counter(), self._voice, self._exchange / RESTART
         voice.hush(run.place, was_cut=run.at > run.leg_first)
-        self._write(restart)
-        self.rebuilder.renew(gate.renewed, restart, run.at, continuing=_is_continuing(run))
+        self.rebuilder.close_outputs(gate.renewed, run.at)
+        self._wrap_atoms(run)
+        voice.channel.do("write_restart", voice.path(restart))
         voice.channel.flush()
+        if not restart_file.is_whole(restart):
+            raise CheckpointError(f"LAMMPS left {restart} unfinished. Is there room for it?")
         self.rebuilder.note_restart_turn()
+        self._state.grid = voice.channel.log.grid
+        starts_anew = self._should_start_anew(gate, restart)
 
         def fill(folder: Path) -> State:
-            shutil.move(restart, folder / RESTART)
-            if (self._exchange / _BODIES).exists():
-                shutil.copy(self._exchange / _BODIES, folder)
+            for name in (RESTART, _BODIES):
+                _link(self._exchange / name, folder / name)
             self._workspace.pump()
             self._workspace.mark()
-            self._state.grid = voice.channel.log.grid
             return self._state
 
         self._session.progress(self._state.steps, self._state.total_steps)
         self._session.save(fill, started)
-        self.rebuilder.reopen_dumps(item for item in gate.renewed if item.words[0] == "dump")
+        if starts_anew:
+            self.rebuilder.start_anew(restart, run.at, continuing=_is_continuing(run))
+            self._tripwires.forget()
+            voice.channel.sync()
+        else:
+            self.rebuilder.renew(gate.renewed, restart, continuing=_is_continuing(run))
+        restart.unlink()
         self._saved_steps, self._saved_at, self._cost = (
             self._state.steps,
             time.monotonic(),
             time.perf_counter() - started,
         )
 
-    def _write(self, restart: Path) -> None:
-        setup, channel = self._state.setup, self._voice.channel
-        known = setup.boundaries
-        self._settle_margins()
-        channel.do("write_restart", self._voice.path(restart))
-        channel.sync()
-        if not restart_file.is_whole(restart):
-            raise CheckpointError(f"LAMMPS left {restart} unfinished. Is there room for it?")
-        setup.boundaries = restart_file.boundaries(restart)
-        if setup.boundaries != known and "s" in setup.boundaries:
-            self._write(restart)
+    def _wrap_atoms(self, run: Run) -> None:
+        """`write_restart` would bring atoms back into a sheared box without the change of velocity that is due."""
+        fixes = filter(anchors.is_deform, self._state.setup.of_kind("fix"))
+        if not run.is_minimization and any(after(fix.arguments, "remap") == "v" for fix in fixes):
+            start, stop = run.leg_first if run.start is None else run.start, run.stop or run.leg_last
+            self._voice.set("elapsed", str(run.at - run.leg_first))
+            self._voice.channel.send(f"run 0 start {start} stop {stop} post no")
 
-    def _settle_margins(self) -> None:
-        """A shrink-wrapped box has a margin in proportion to its first size, which for a resume is the present one."""
-        faces = self._state.setup.boundaries
-        box, earlier = list[float](), None
-        for _ in range(_MOST_SHRINKS if "s" in faces and "m" not in faces else 0):
-            if box != earlier:
-                self._voice.channel.send(f"change_box all {'xxyyzz'[faces.index('s')]} delta 0 0 units box")
-                box, earlier = self._voice.box(), box
+    def _should_start_anew(self, gate: Gate, restart: Path) -> bool:
+        """Where a resume differs in what is of no consequence, going on takes the same path, and so stays equal to it.
+
+        That would also drop any state that outlast cannot vouch for, with no failure to excuse it.
+        """
+        setup = self._state.setup
+        shrinks = bool({"s", "m"} & set(restart_file.boundaries(restart)))
+        fixes = any(fix.style in styles.NEARLY_EXACT or anchors.is_shear(fix) for fix in setup.of_kind("fix"))
+        return (shrinks or fixes or "balance" in setup.settings) and not gate.waived and not setup.has_strangers
 
     def restore(self, run: Run) -> None:
         folder = self._session.restored
         if self._exchange != self._session.private:
             folder = self._exchange
             for name in (RESTART, _BODIES):
-                if (self._session.restored / name).exists():
-                    shutil.copy(self._session.restored / name, folder)
-        if not self.rebuilder.everything(folder / RESTART, run.at, continuing=_is_continuing(run)):
+                _link(self._session.restored / name, folder / name)
+        if not self.rebuilder.resume(folder / RESTART, run.at, continuing=_is_continuing(run)):
             self._session.warn("LAMMPS has another number of ranks than before, so results agree only to rounding")
         self._voice.channel.sync()
         # It is as large as the checkpoint, and may be in memory.
@@ -115,3 +124,12 @@ class Checkpoints:
 
 def _is_continuing(run: Run) -> bool:
     return run.at > run.leg_first or not run.pre
+
+
+def _link(source: Path, target: Path) -> None:
+    """LAMMPS writes a file in place, so only one that is removed before the next checkpoint can be shared."""
+    if source.exists():
+        try:
+            target.hardlink_to(source) if source.name == RESTART else shutil.copy(source, target)
+        except OSError:
+            shutil.copy(source, target)

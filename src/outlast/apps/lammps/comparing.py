@@ -30,8 +30,12 @@ def thermo_and_prints(log: Path) -> Iterator[bytes]:
     in_table, printing, header = False, False, list[bytes]()
     with log.open("rb") as file:
         for line in file:
-            if line.startswith((b"Per MPI rank memory", b"Loop time of")):
-                in_table, header = line.startswith(b"Per"), []
+            # A run that skips its setup has no line on memory.
+            in_table |= bool(header) and line.split() == header
+            if line.startswith(b"Per MPI rank memory"):
+                in_table, header = True, []
+            elif line.startswith(b"Loop time of"):
+                in_table = False
             elif in_table and not line.startswith(b"WARNING"):
                 header = header or line.split()
                 cells = re.sub(rb"CPU = *\S+", b"", line).split()

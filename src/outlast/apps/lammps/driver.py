@@ -30,7 +30,7 @@ class Driver:
         self._told, self.is_rebuilding = told, bool(state.run)
         self.flow, self._voice = Flow(state.position, self), Voice(channel, state)
         self._tripwires = Tripwires(self._voice, workspace.folder / "cut")
-        self._checkpoints = Checkpoints(session, state, self._voice, workspace)
+        self._checkpoints = Checkpoints(session, state, self._voice, workspace, self._tripwires)
         self._runner = Runner(session, state, self._voice, self._tripwires, self._checkpoints, self._between_legs)
         channel.on_step, channel.on_tick = self._runner.on_step, self._on_tick
 
@@ -140,7 +140,7 @@ class Driver:
         variables, names = self._state.variables, command.words[1:]
         self._voice.aloud(*command)
         spent = [variables.advance(name) for name in names]
-        for name in (name for name, known in zip(names, spent, strict=True) if known is None):
+        for name in [name for name, known in zip(names, spent, strict=True) if known is None]:
             if self._channel.ask(f"$(is_defined(variable,{name}))") == ["0"]:
                 del variables.table[name]
                 spent.append(True)
@@ -251,7 +251,9 @@ class Driver:
         self._channel.log.muted = self._channel.screen.muted = muted
 
     def _tell(self, new: Definition) -> None:
-        if (finding := care.remark(new)) and finding not in self._told:
+        finding = care.remark(new)
+        self._state.setup.has_strangers |= finding is not None and "does not know" in finding.message
+        if finding and finding not in self._told:
             self._told.add(finding)
             self._session.warn(str(finding))
 

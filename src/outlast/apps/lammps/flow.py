@@ -1,5 +1,6 @@
 """A script's control flow: `include`, `jump`, `label` and `if`. Its state is plain data, so a checkpoint holds it."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
@@ -37,7 +38,9 @@ class Position(Struct):
         for frame in reversed(self.frames):
             lines = [syntax.without_comment(line.text) for line in syntax.lines(frame.text)]
             rest = [*(text for text, _ in reversed(frame.pending)), *lines[frame.next :]]
-            parts += rest + lines[: frame.next] * any("jump" in text for text in rest)
+            labels = [at for at, text in enumerate(lines) if text.split()[:1] == ["label"]]
+            from_the_top = not labels or re.search(r"""jump\s+\S+\s*(["']|$)""", "\n".join(lines), re.MULTILINE)
+            parts += rest + lines[0 if from_the_top else labels[0] : frame.next] * any("jump" in text for text in rest)
         return "\n".join(parts)
 
 

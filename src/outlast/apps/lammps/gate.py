@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from outlast.apps.lammps import care, styles
 from outlast.apps.lammps.care import Care, Window
-from outlast.apps.lammps.setup import Definition
+from outlast.apps.lammps.setup import Definition, Setup
 from outlast.apps.lammps.state import State
 from outlast.apps.lammps.syntax import after
 from outlast.apps.survey import is_accepted
@@ -41,7 +41,7 @@ class Gate:
             if (needed := care.needed_by(item, context)) != _NO_CARE:
                 self._consider(item, needed)
         self._mind_random_numbers(state)
-        self._mind_order(list(setup.of_kind("fix")))
+        self._mind_order(setup)
         for name, (place, what) in setup.lasting.items():
             self.add(Obstacle(place, what, name))
         for setting in setup.settings.values():
@@ -93,12 +93,21 @@ class Gate:
             return wished // period * period
         return next(each for each in range(wished, 0, -1) if period % each == 0)
 
-    def _mind_order(self, fixes: list[Definition]) -> None:
+    def _mind_order(self, setup: Setup) -> None:
+        fixes = list(setup.of_kind("fix"))
+        unbonded = {each.id for each in setup.settings.values() if each.words[0] == "delete_bonds"}
         for at, fix in enumerate(fixes):
             earlier = fixes[:at]
             # To give a wall its phase back, the step has to be set back, which some fixes forbid.
             if care.swings(fix) and any(each.style.startswith(styles.FORBID_A_RESET) for each in earlier):
                 what = f"fix {fix.id} ({fix.style}) has the phase of its wiggle, which no restart file holds"
+                self.add(Obstacle(fix.place, what, fix.id), fix.style)
+            if (
+                fix.style in ("shake", "rattle")
+                and unbonded
+                and ({fix.words[2], "all"} & unbonded or fix.words[2] == "all")
+            ):
+                what = f"fix {fix.id} ({fix.style}) would take up bonds that delete_bonds has turned off"
                 self.add(Obstacle(fix.place, what, fix.id), fix.style)
             if "infile" in fix.arguments and any("infile" in each.arguments for each in earlier):
                 what = f"fix {fix.id} ({fix.style}) would save its bodies to the same file as another"

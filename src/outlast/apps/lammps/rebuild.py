@@ -28,14 +28,25 @@ class Rebuilder:
         self._pair_stamps: list[tuple[int, int]] = []
         self._delayed: list[Definition] = []
 
-    def everything(self, restart: Path, step: int, *, continuing: bool) -> bool:
-        """False if the ranks are not as many as they were."""
-        state, setup = self._state, self._state.setup
-        self._restart, self._step, self._continuing = restart, step, continuing
-        for words in state.environment:
+    def resume(self, restart: Path, step: int, *, continuing: bool) -> bool:
+        """In a new LAMMPS. False if its ranks are not as many as they were."""
+        for words in self._state.environment:
             self._channel.do(*words)
         self._define_variables(per_atom=False)
-        same_ranks = self._count_ranks() == math.prod(state.grid)
+        same_ranks = self._count_ranks() == math.prod(self._state.grid)
+        self._build(restart, step, continuing=continuing, same_ranks=same_ranks)
+        return same_ranks
+
+    def start_anew(self, restart: Path, step: int, *, continuing: bool) -> None:
+        for name, variable in self._state.variables.table.items():
+            if variable.style == "atomfile":
+                self._channel.do("variable", name, "delete")
+        self._channel.do("clear")
+        self._build(restart, step, continuing=continuing, same_ranks=True)
+
+    def _build(self, restart: Path, step: int, *, continuing: bool, same_ranks: bool) -> None:
+        state, setup = self._state, self._state.setup
+        self._restart, self._step, self._continuing, self._lattice = restart, step, continuing, []
         self._issue_all(setup.before)
         if same_ranks and math.prod(state.grid) > 1:
             # Left to itself, LAMMPS would choose a grid for the shape that the box has come to.
@@ -54,39 +65,35 @@ class Rebuilder:
             self._modify(item) if item.words[0] != "dump" else None
         self._issue_all([*late, *filter(None, [setup.thermo])])
         self._modify(setup.thermo) if setup.thermo else None
-        self.reopen_dumps(setup.of_kind("dump"))
-        for words in state.timers:
-            self._channel.do(*words)
+        self._reopen_dumps(setup.of_kind("dump"))
         self.watch_restart_pair()
-        return same_ranks
 
-    def renew(self, items: list[Definition], restart: Path, step: int, *, continuing: bool) -> None:
-        """This closes their files. Dumps stay closed until `reopen_dumps`."""
-        self._restart, self._step, self._continuing = restart, step, continuing
-        self._lattice = self._state.setup.lattice
-        force = self._state.setup.force.values()
-        if self._seeded_pair(self._state.setup.pair_style) != self._state.setup.pair_style:
-            self._issue_all(each for each in force if each.words[0].startswith("pair_"))
-        parts = [self._workspace.take_part(f"{item.words[0]} {item.id}") for item in items]
-        fixes = [item for item in items if item.words[0] == "fix"]
-        for fix in fixes:
-            self._read_average(fix)
-        # Closed first, as a new part begins where the file then ends.
+    def close_outputs(self, items: list[Definition], step: int) -> None:
+        """Only a closed file is sure to be whole, seen from another node."""
+        self._step, self._lattice = step, self._state.setup.lattice
+        for item in items:
+            self._read_average(item)
         for item in items:
             if item.words[0] == "dump":
                 self._channel.do("undump", item.id)
             elif item.output and (at := care.file_place(item)):
                 self._issue(item, [*item.words[:at], "/dev/null", *item.words[at + 1 :]])
-        self._channel.sync()
-        for part in filter(None, parts):
-            part.finish()
-        box = self._voice.box() if any(fix.box for fix in fixes) else []
-        for fix in fixes:
-            self._issue_fix(fix, box)
-            self._modify(fix)
         self._settle()
+        self._channel.sync()
+        for item in items:
+            if part := self._workspace.take_part(f"{item.words[0]} {item.id}"):
+                part.finish()
 
-    def reopen_dumps(self, dumps: Iterable[Definition]) -> None:
+    def renew(self, items: list[Definition], restart: Path, *, continuing: bool) -> None:
+        self._restart, self._continuing, setup = restart, continuing, self._state.setup
+        if self._seeded_pair(setup.pair_style) != setup.pair_style:
+            self._issue_all(each for each in setup.force.values() if each.words[0].startswith("pair_"))
+        for fix in (item for item in items if item.words[0] == "fix"):
+            self._issue_fix(fix, self._voice.box() if fix.box else [])
+            self._modify(fix)
+        self._reopen_dumps(item for item in items if item.words[0] == "dump")
+
+    def _reopen_dumps(self, dumps: Iterable[Definition]) -> None:
         for dump in dumps:
             words, name, extra = list(dump.words), dump.output, []
             if name and (dump.style in ("dcd", "xtc") or name.endswith((".gz", ".zst")) or not _can_append(dump)):
@@ -234,7 +241,8 @@ class Rebuilder:
         self._voice.go_to(self._state.files.cwd)
 
 
-_AFTER_THE_FIXES = ("compute_modify", "fix_modify", "thermo_modify", "balance", "restart", "run_style")
+# These refer to fixes, or set the system up, which throws away the saved state of any fix that is not there yet.
+_AFTER_THE_FIXES = ("delete_bonds", "compute_modify", "fix_modify", "thermo_modify", "balance", "restart", "run_style")
 
 
 def _can_append(dump: Definition) -> bool:

@@ -62,6 +62,8 @@ class Runner:
             if not saved_here and (cut or (gate.open_now and self._wants_checkpoint(run, gate))):
                 self._checkpoints.take(run, gate)
                 saved_here = True
+            if saved_here:
+                self.stopwatch.set_again()
             cut, resumed, saved_here = self._go(run, gate, sets_up=saved_here or run.pre), False, False
             if not cut and (not run.every or run.at >= run.last or self.stopwatch.has_run_out):
                 break
@@ -97,7 +99,7 @@ class Runner:
         channel, midway = self._channel, run.at > run.leg_first
         self._tripwires.reset()
         self._arm(run, gate, sets_up=sets_up)
-        self._cue(run, midway=midway)
+        self._cue(run, midway=midway, unasked_setup=sets_up and not run.pre and (not run.every or run.at > run.first))
         if not run.every:
             channel.do(*self._words(run, sets_up=sets_up))
             return self._leg_was_cut(run, gate, lambda: None)
@@ -154,11 +156,15 @@ class Runner:
         """The planned step, for a later run that lays no tripwire of its own."""
         return max(1, run.at + (self._checkpoints.planned or 0) - self._state.steps)
 
-    def _cue(self, run: Run, *, midway: bool) -> None:
+    def _cue(self, run: Run, *, midway: bool, unasked_setup: bool = False) -> None:
         thermo = self._state.setup.thermo
         columns = tuple(thermo.words[2:]) if thermo and {"elapsed", "v_outlast_time"} & set(thermo.words) else ()
         cue = Cue(place=run.place, in_run=True, elapsed=run.at - run.leg_first, columns=columns)
-        self._voice.cue(cue._replace(phase="setup") if midway else cue)
+        if midway:
+            cue = cue._replace(phase="setup")
+        elif unasked_setup:
+            cue = cue._replace(phase="preamble")
+        self._voice.cue(cue)
 
     def _words(self, run: Run, *, sets_up: bool) -> list[str]:
         midway = run.at > run.leg_first
@@ -179,7 +185,7 @@ class Runner:
         self._stepping, run.at = None, int(step)
         halted = self.stopwatch.script_has_halted()
         cut = run.at < run.leg_last and not (halted or skipped or run.is_minimization)
-        self.stopwatch.end_leg(run.at, timestep, now, whole=not cut)
+        self.stopwatch.end_leg(run.at, timestep, now, whole=not cut and not run.is_minimization)
         if not skipped:
             self._state.setup.note_run(run.at)
         self._checkpoints.rebuilder.end_delays()

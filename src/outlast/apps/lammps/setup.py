@@ -50,8 +50,8 @@ class Definition(Struct):
 
 class Setup(Struct):
     has_box: bool = False
-    boundaries: str = ""
-    """As of the last checkpoint, unless they may have changed since."""
+    has_strangers: bool = False
+    """Something that outlast does not know has been used."""
     lattice: Words = []
     before: list[Definition] = []
     """What must come before there is a box."""
@@ -71,8 +71,6 @@ class Setup(Struct):
         new.lattice = self.lattice
         if name in MAKES_A_BOX:
             self._note_box(name)
-        elif name == "change_box" and "boundary" in words:
-            self.boundaries = ""
         elif name == "lattice":
             self.lattice = words
         elif name in styles.BEFORE_THE_BOX and not self.has_box and after(words, "kim") != "interactions":

@@ -66,6 +66,12 @@ class Stopwatch:
         self.has_run_out |= bool(fired or expired) and not forgiving
         return bool(fired or expired)
 
+    def set_again(self) -> None:
+        """After LAMMPS has been set up anew."""
+        for words in self._state.timers:
+            self._channel.do(*words)
+        self.lift()
+
     def lift(self) -> None:
         """After the driver's own halt."""
         left = "off" if self._deadline is None else str(max(1, math.ceil(self._deadline - time.monotonic())))

@@ -54,15 +54,15 @@ REFUSED_STYLES = {
 
 # A restart file holds all of their state, or they have none.
 EXACT_FIXES = _names(
-    "accelerate/cos add/heat addforce addtorque atom/swap aveforce box/relax cmap damping/cundall deform deposit "
-    "drag efield efield/tip4p ehex enforce2d flow/gauss freeze gcmc gravity grem halt heat indent lineforce "
-    "mol/swap momentum momentum/chunk move msst nph nph/asphere nph/body nph/sphere nphug npt npt/asphere npt/body "
+    "accelerate/cos add/heat addforce addtorque aveforce box/relax cmap damping/cundall deform "
+    "drag efield efield/tip4p ehex enforce2d flow/gauss freeze gravity grem halt heat indent lineforce "
+    "momentum momentum/chunk move nph nph/asphere nph/body nph/sphere nphug npt npt/asphere npt/body "
     "npt/sphere numdiff numdiff/virial nve nve/asphere nve/asphere/noforce nve/body nve/line nve/noforce nve/sphere "
     "nve/tri nvt nvt/asphere nvt/body nvt/sllod nvt/sphere oneway pair planeforce press/berendsen print "
     "propel/self property/atom rattle recenter restrain setforce shake spring spring/chunk spring/rg spring/self "
-    "store/force temp/berendsen temp/csld temp/csvr temp/rescale viscous viscous/sphere wall/body/polygon "
+    "store/force temp/berendsen temp/rescale viscous viscous/sphere wall/body/polygon "
     "wall/body/polyhedron wall/colloid wall/ees wall/gran wall/gran/region wall/harmonic wall/lj1043 wall/lj126 "
-    "wall/lj93 wall/morse wall/reflect wall/region wall/region/ees wall/table widom"
+    "wall/lj93 wall/morse wall/reflect wall/region wall/region/ees wall/table"
 )
 # Where the seed is among the arguments: at a place, or so far after a keyword.
 SEEDS: dict[str, int | tuple[str, int]] = {
@@ -92,6 +92,7 @@ TALLIES = _names(
 AVERAGES = _names("ave/time ave/atom ave/chunk ave/histo ave/histo/weight ave/correlate")
 LOST_STATE = {
     "vector": "a series of values",
+    "msst": "the position of its shock, and a first kick that every setup would repeat",
     **dict.fromkeys(_names("ave/correlate/long ave/moments ave/grid phonon"), "averages"),
     **dict.fromkeys(_names("pour append/atoms"), "the count and random stream of its insertions"),
     **dict.fromkeys(_names("srd wall/srd charge/regulation sgcmc hmc neighbor/swap"), "a random stream"),
@@ -101,11 +102,8 @@ LOST_STATE = {
     **dict.fromkeys(_names("poems pair/tracker nonaffine/displacement heat/flow"), "state"),
 }
 FORBID_A_RESET = ("ave/", "deposit", "pour", "dt/reset", "vector", "gcmc", "widom", "atom/swap", "append/atoms")
-# They lead to the same physics, but not to the same rounding.
-INEXACT = {
-    "balance": "on more than one rank the sub-domains are drawn anew",
-    "tune/kspace": "the solver is tuned anew",
-}
+# A restart file holds all that matters of them, but not every bit: half a pair of random numbers, or an order.
+NEARLY_EXACT = _names("gcmc widom atom/swap mol/swap deposit temp/csvr temp/csld balance")
 
 _STATELESS_COMPUTE = re.compile(
     r"temp(/.*)?|(ke|pe|com|vcm|erotate|gyration|angmom|omega|inertia|torque|dipole|momentum|stress|property|reduce"
@@ -128,7 +126,7 @@ DUMPS = _names("atom custom cfg local xyz extxyz yaml grid image dcd xtc")
 
 def is_known(kind: str, style: str) -> bool:
     if kind == "fix":
-        special = ("adapt", "adapt/fep", "store/state")
-        groups = (EXACT_FIXES, SEEDS, SOLVERS, TALLIES, AVERAGES, LOST_STATE, INEXACT, special)
+        special = ("adapt", "adapt/fep", "store/state", "tune/kspace")
+        groups = (EXACT_FIXES, SEEDS, SOLVERS, TALLIES, AVERAGES, LOST_STATE, NEARLY_EXACT, special)
         return style.startswith("rigid") or any(style in group for group in groups)
     return bool((_STATELESS_COMPUTE if kind == "compute" else _STATELESS_FORCE).fullmatch(style))

@@ -16,12 +16,13 @@ _HALTED = re.compile(rb"Fix halt condition for fix-id (\S+) met on step")
 _GRID = re.compile(rb"(\d+) by (\d+) by (\d+) MPI processor grid")
 _BANNER = re.compile(rb"LAMMPS \(\d+ (\w{3})\w* (\d{4})")
 _MONTHS = b"JanFebMarAprMayJunJulAugSepOctNovDec"
-_Phase = Literal["show", "hide", "setup", "header", "row", "yaml", "multi"]
+_Phase = Literal["show", "hide", "preamble", "setup", "header", "row", "yaml", "multi"]
 
 
 class Cue(NamedTuple):
     phase: _Phase = "show"
-    """`setup` hides all up to and including the first thermo row, which a run that goes on would repeat."""
+    """`setup` hides all up to and including the first thermo row, which a run that goes on would repeat.
+    `preamble` hides only what comes before the table."""
     echo: bytes = b""
     place: str | None = None
     in_run: bool = False
@@ -93,8 +94,8 @@ class Stream:
     def _is_hidden(self, line: bytes) -> bool:
         bare = re.sub(b"^" + LABEL, b"", line).strip()
         match self._phase:
-            case "setup" if b"MPI rank memory" in line or b"Memory usage per" in line:
-                self._phase = "header"
+            case "setup" | "preamble" if b"MPI rank memory" in line or b"Memory usage per" in line:
+                self._phase = "header" if self._phase == "setup" else "show"
             case "header" | "row" if bare.startswith(b"WARNING"):
                 pass
             case "header":
