@@ -46,7 +46,7 @@ def assert_close(ours, theirs):
     """Cell by cell, so that a lost or repeated row shows as well."""
     names = sorted(digests(theirs, ()))
     assert sorted(digests(ours, ())) == names
-    for name in names:
+    for name in set(names) - {"last.dump"}:
         one, other = cells(ours / name), cells(theirs / name)
         assert len(one) == len(other), name
         for a, b in zip(one, other, strict=True):
@@ -55,6 +55,8 @@ def assert_close(ours, theirs):
 
 def kill_after_every_checkpoint(lab, command):
     shutil.copytree(SHORT, lab.work, dirs_exist_ok=True)
+    with (lab.work / command[-1]).open("a") as script:
+        script.write("write_dump all custom last.dump id vx vy vz modify sort id format float %.17g\n")
     bare = shutil.copytree(lab.work, lab.root / "bare")
     subprocess.run(command, cwd=bare, check=True, capture_output=True)
     settings = {"workdir": lab.work, "notices": "none", "checkpoint.scratch": lab.scratch}

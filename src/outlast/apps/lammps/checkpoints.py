@@ -4,7 +4,7 @@ import shutil
 import time
 from pathlib import Path
 
-from outlast.apps.lammps import anchors, restart_file, styles
+from outlast.apps.lammps import anchors, care, restart_file
 from outlast.apps.lammps.gate import Gate
 from outlast.apps.lammps.rebuild import Rebuilder
 from outlast.apps.lammps.state import Run, State
@@ -105,8 +105,8 @@ class Checkpoints:
         """
         setup = self._state.setup
         shrinks = bool({"s", "m"} & set(restart_file.boundaries(restart)))
-        fixes = any(fix.style in styles.NEARLY_EXACT or anchors.is_shear(fix) for fix in setup.of_kind("fix"))
-        return (shrinks or fixes or "balance" in setup.settings) and not gate.waived and not setup.has_strangers
+        inexact = shrinks or "balance" in setup.settings or any(map(care.is_nearly_exact, setup.items.values()))
+        return inexact and not gate.waived and not setup.has_strangers
 
     def restore(self, run: Run) -> None:
         folder = self._session.restored
