@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-slow lint bench clean
+.PHONY: demo test test-slow lint bench corpus clean
 
 ## The heat example on 4 nodes: run unbroken, run with faults, compare.
 demo: .venv-demo/installed
@@ -21,12 +21,17 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/python benchmarks/supervision.py
 	.venv/bin/python benchmarks/store.py
+	.venv/bin/python benchmarks/lammps.py
+
+## Every LAMMPS example that the installed build can run, killed at random points. It takes about 40 minutes.
+corpus: .venv/installed
+	.venv/bin/python tests/lammps_corpus.py
 
 clean:
 	rm -rf .venv .venv-demo
 
 # Installed as a user would, with no extras.
-.venv-demo/installed: pyproject.toml $(shell find src -name '*.py')
+.venv-demo/installed: pyproject.toml $(shell find src -name '*.py' -o -name '*.tcl')
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet .
 	touch $@

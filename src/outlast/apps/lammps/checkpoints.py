@@ -59,8 +59,7 @@ class Checkpoints:
         started, voice, restart = time.perf_counter(), self._voice, self._exchange / RESTART
         voice.hush(run.place, was_cut=run.at > run.leg_first)
         self.rebuilder.close_outputs(gate.renewed, run.at)
-        self._wrap_atoms(run)
-        voice.channel.do("write_restart", voice.path(restart))
+        self._write(run, restart)
         voice.channel.flush()
         if not restart_file.is_whole(restart):
             raise CheckpointError(f"LAMMPS left {restart} unfinished. Is there room for it?")
@@ -90,13 +89,19 @@ class Checkpoints:
             time.perf_counter() - started,
         )
 
-    def _wrap_atoms(self, run: Run) -> None:
-        """`write_restart` would bring atoms back into a sheared box without the change of velocity that is due."""
-        fixes = filter(anchors.is_deform, self._state.setup.of_kind("fix"))
-        if not run.is_minimization and any(after(fix.arguments, "remap") == "v" for fix in fixes):
+    def _write(self, run: Run, restart: Path) -> None:
+        """`write_restart` sets the system up as if for a run that ends at step 0, which two fixes cannot bear.
+
+        One would wrap atoms around a sheared box with no change of velocity, and the other resize its storage.
+        """
+        fixes = list(self._state.setup.of_kind("fix"))
+        shears = any(anchors.is_deform(fix) and after(fix.arguments, "remap") == "v" for fix in fixes)
+        stores = any(fix.style == "vector" for fix in fixes)
+        if stores or (shears and not run.is_minimization):
             start, stop = run.leg_first if run.start is None else run.start, run.stop or run.leg_last
             self._voice.set("elapsed", str(run.at - run.leg_first))
             self._voice.channel.send(f"run 0 start {start} stop {stop} post no")
+        self._voice.channel.do("write_restart", self._voice.path(restart), *["noinit"] * stores)
 
     def _should_start_anew(self, gate: Gate, restart: Path) -> bool:
         """Where a resume differs in what is of no consequence, going on takes the same path, and so stays equal to it.

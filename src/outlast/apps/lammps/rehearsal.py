@@ -64,7 +64,8 @@ class Rehearsal:
             if steps >= _A_LONG_RUN or not self._knows_lengths:
                 cost = "while it is in use, so a failure repeats all of that"
             else:
-                cost = f"for {plural(steps, 'step')}{f' of the {total}' if total else ''}, which a failure repeats"
+                span = f"{steps} of the {total} steps" if total else plural(steps, "step")
+                cost = f"for {span}, which a failure repeats"
             way_out = f"`--set checkpoint.accept_loss={obstacle.name}` accepts its loss instead"
             found.append(
                 Finding(obstacle.place, f"{obstacle.what}. No checkpoint is taken {cost}; {way_out}", holds=True)
