@@ -227,6 +227,35 @@ def test_wrap_skips_the_stages_of_a_script_that_have_finished(lab):
     assert steps_in(lab.work / "log.lammps") == steps_in(expected / "log.lammps")
 
 
+def test_a_line_that_is_run_again_cannot_put_a_later_stages_file_over_a_result(lab):
+    waits = WAIT.replace("hold", "hold-${turn}").replace('"', "")
+    script(lab, f"{SYSTEM}fix out all print 50 'turn ${{turn}}' file out.txt screen no\nrun 250\n{waits}")
+    (lab.work / "job.sh").write_text(
+        "for t in 1 2; do\noutlast wrap -- lmp -in in.job -var turn $t\nmv out.txt $t.txt\ndone\n"
+    )
+    expected = bare(lab, "sh job.sh")
+    job(lab, "sh job.sh", "100 steps")
+    (lab.work / "hold-2").touch()
+    run = lab.start("run")
+    lab.reaches("protected", 400)
+    kill_the_worker(lab)
+    (lab.work / "hold-2").unlink()
+    run.ends_with(0)
+    assert same_files(lab.work, expected, "1.txt", "2.txt")
+
+
+def test_wrapped_commands_side_by_side_end_the_job(lab):
+    script(lab, ENDLESS, command="lmp -in in.job & lmp -in in.job; wait", shell=True)
+    assert "two wrapped commands were started at once" in lab.outlast("run", code=2).err
+
+
+def test_a_script_that_is_edited_after_an_error_finds_what_it_had_written(lab):
+    script(lab, f"{SYSTEM}run 10\nwrite_data first.data\nnonsense\n", "never")
+    lab.outlast("run", code=1)
+    (lab.work / "in.job").write_text("pair_style lj/cut 2.0\nread_data first.data\nrun 10\n")
+    lab.outlast("run")
+
+
 @pytest.mark.parametrize("launcher", ["a pipe", "labels"])
 def test_launchers_that_buffer_or_label_the_output_and_a_scratch_that_lammps_cannot_use(lab, launcher):
     require(shutil.which("mpirun"), "Open MPI")

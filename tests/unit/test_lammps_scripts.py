@@ -74,6 +74,14 @@ def test_the_length_is_known_where_the_text_tells_it(tmp_path, text, steps):
         ("variable r equal random(0,1,5)\nvariable s equal 2*v_r\nfix a all addforce v_s 0 0\nrun 100", True),
         ("if '$(temp) > 1' then 'fix a all pour 1 1 1'\nrun 100", True),
         ("fix a all pour 1 1 1\nunfix a\nrun 100", False),
+        ("fix a all nvt temp 1 1 1\nfix b all evaporate 1 1 r 1\nrun 100", True),
+        (
+            "fix a all nvt temp 1 1 1\ncompute_modify a_temp dynamic/dof yes\nfix b all evaporate 1 1 r 1\nrun 100",
+            False,
+        ),
+        ("fix a base nvt temp 1 1 1\nfix b new deposit 1 1 1 1\nrun 100", False),
+        ("fix a g rigid single\ngroup g id 5\nrun 100", True),
+        ("fix a all print 1 x append f\nfix b all print 1 y append f\nrun 100", True),
     ],
 )
 def test_only_state_that_matters_holds_checkpoints_back(tmp_path, text, is_held):

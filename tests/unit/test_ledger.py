@@ -58,3 +58,22 @@ def test_a_file_whose_old_bytes_are_no_longer_kept_is_known_to_be_stale(folder):
     Path("a").write_text("later")
     ledger.begin_epoch(0)
     assert Ledger(folder, 0, 0).stale == {"a"}
+
+
+def test_another_jobs_rows_in_a_shared_file_stay(folder):
+    ledger = Ledger(folder, 0, 0)
+    for row in (b"ours\n", b"theirs\n", b"ours too\n"):
+        if b"ours" in row:
+            ledger.will_add_line("rows", row)
+        with Path("rows").open("ab") as file:
+            file.write(row)
+    ledger.will_add_line("rows", b"theirs\n")
+    Ledger(folder, 0, 0)
+    assert Path("rows").read_text() == "theirs\n"
+
+
+def test_what_is_undone_is_not_destroyed(folder):
+    list(changes(Ledger(folder, 0, 0)))
+    for _ in range(2):
+        Ledger(folder, 0, 0)
+    assert {path.read_text() for path in folder.glob("undone/*/*")} == {"e", ", longer"}

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast import disk
-from outlast.errors import CheckpointError, explain
+from outlast.errors import CheckpointError, Exit, explain
 from outlast.format.identity import CheckpointId, Extent, Label, piece_name
 from outlast.store.shelf import PIECE_SLOTS, Slots
 from outlast.wire import board, frames, worker
@@ -176,6 +176,12 @@ class Desk:
             return "the job's Python imports another version of outlast than the one running it"
         if self._assignment.own_files:
             return "the program saves through outlast's library, so it needs no checkpoint.files: remove that key"
+        if self.connected and hello.wraps:
+            # The script might well ignore the refusal, and end with 0.
+            self.gave_up = Complaint(
+                "two wrapped commands were started at once. Run them in turn, or as two jobs", Exit.USAGE
+            )
+            return self.gave_up.message
         if self.connected:
             return (
                 f"rank {self.rank} already has an open Checkpointer. Use one in each rank, and let outlast "

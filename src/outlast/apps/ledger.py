@@ -6,10 +6,14 @@ Each change is written down before it is made. A file that is about to be writte
 import json
 import os
 import shutil
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from outlast import disk
 from outlast.apps import outputs
+
+_LONGEST_TAIL_KEPT = 1 << 26
 
 
 class Ledger:
@@ -34,6 +38,11 @@ class Ledger:
         elif name not in self._appended and name not in self._replaced:
             self._appended.add(name)
             self._write("append", name, Path(name).stat().st_size)
+
+    def will_add_line(self, name: str, line: bytes) -> None:
+        """Other jobs may be adding theirs to the same file, so only this very line is ever taken out again."""
+        if name not in self._replaced:
+            self._write("line", name, [Path(name).stat().st_size if Path(name).exists() else None, os.fsdecode(line)])
 
     def will_replace(self, name: str, *, precious: bool) -> None:
         """`precious` if the job wrote or read it. Anything else there is left over, and goes as it always would."""
@@ -85,16 +94,31 @@ class Ledger:
                 (self._kept / f"{name}.dropped").touch()
                 (self._kept / name).unlink()
 
+    def cut_back(self, name: str, length: int) -> None:
+        """For a file that was opened to append, where what follows may not all be this job's."""
+        if Path(name).is_file() and 0 < Path(name).stat().st_size - length <= _LONGEST_TAIL_KEPT:
+            (self._undone / "tails").mkdir(parents=True, exist_ok=True)
+            with Path(name).open("rb") as file, (self._undone / "tails" / _flat(name)).open("ab") as tail:
+                file.seek(length)
+                shutil.copyfileobj(file, tail)
+        outputs.cut_back(Path(name), length)
+
+    def finish(self, written: Iterable[str]) -> None:
+        """Of the files that were undone, those that have not been written again stay."""
+        self.drop_backups(self.epoch + 1)
+        for name in written if self._undone.exists() else ():
+            (self._undone / "files" / _flat(name)).unlink(missing_ok=True)
+
     def _backup(self) -> str:
         self._kept.mkdir(exist_ok=True)
         return os.path.relpath(self._kept / f"{self.epoch}-{self.length}")
 
-    def _write(self, action: str, name: str, detail: str | int | None) -> None:
+    def _write(self, action: str, name: str, detail: object) -> None:
         self._file.write(json.dumps([action, name, detail]).encode() + b"\n")
         if action != "create":
             os.fsync(self._file.fileno())
 
-    def _entries(self, start: int) -> list[tuple[int, tuple[str, str, str | int | None]]]:
+    def _entries(self, start: int) -> list[tuple[int, tuple[str, str, Any]]]:
         found = []
         self._file.seek(start)
         for line in self._file.readall().split(b"\n")[:-1]:
@@ -103,15 +127,15 @@ class Ledger:
         return found
 
     def _undo(self, length: int) -> None:
-        disk.remove_tree(self._undone)
         for offset, (action, name, detail) in reversed(self._entries(length)):
             self.stale.discard(name)
-            if isinstance(detail, int):
-                outputs.cut_back(Path(name), detail)
-            elif detail is None:
+            if action == "line":
+                _take_out(Path(name), detail[0], os.fsencode(detail[1]))
+            elif action == "append":
+                self.cut_back(name, detail)
+            elif action == "create":
                 if Path(name).is_file():
-                    self._undone.mkdir(exist_ok=True)
-                    _move(name, str(self._undone / f"{offset}-{Path(name).name}"))
+                    _move(name, str(self._undone / "files" / _flat(name)))
             elif Path(detail).exists() and (action == "keep" or not os.path.lexists(name)):
                 _move(detail, name)
                 Path(detail).unlink(missing_ok=True) if action == "keep" else None
@@ -120,6 +144,29 @@ class Ledger:
             self._file.truncate(offset)
         self._file.truncate(min(length, self.length))
         os.fsync(self._file.fileno())
+
+
+def forget(folder: Path) -> None:
+    """Leave the files as they are."""
+    (folder / "ledger").unlink(missing_ok=True)
+
+
+def _flat(name: str) -> str:
+    return name.replace("/", "%")[-200:]
+
+
+def _take_out(path: Path, length_before: int | None, line: bytes) -> None:
+    if not path.is_file():
+        return
+    with path.open("r+b") as file:
+        file.seek(start := length_before or 0)
+        before, found, rest = file.read().rpartition(line)
+        if found:
+            file.seek(start + len(before))
+            file.write(rest)
+            file.truncate()
+    if length_before is None and not path.stat().st_size:
+        path.unlink()
 
 
 def _move(source: str, target: str) -> None:

@@ -24,6 +24,8 @@ class Stage(Struct):
     """Its bookkeeping, relative to the job's working directory."""
     scripts: dict[str, str] = {}
     """Digests of the inputs that say what it does, which must not change even once it has finished."""
+    wrote: dict[str, tuple[int, int]] = {}
+    """The size and time of its outputs, as it finished."""
     screen_length: int = 0
     steps: int = 0
 

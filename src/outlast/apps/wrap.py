@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from outlast import disk
-from outlast.apps import inputs, stored
+from outlast.apps import inputs, reused, stored
 from outlast.apps.session import Session
 from outlast.apps.stored import Stage
 from outlast.apps.survey import TITLES, adapter
@@ -30,7 +30,7 @@ def wrap(words: Sequence[str]) -> int:
         # A script that wraps its lines still works by itself.
         os.execvp(words[0], list(words))
     settings = msgspec.json.decode(os.environ[SETTINGS_VARIABLE], type=AppSettings)
-    with closing(Supervised(Path(os.environ[FOLDER_VARIABLE]), None)) as link:
+    with closing(Supervised(Path(os.environ[FOLDER_VARIABLE]), None, wraps=True)) as link:
         try:
             return _run_or_skip(link, settings, _recognise(words, settings, link))
         except (UsageError, SimulationError) as error:
@@ -40,7 +40,7 @@ def wrap(words: Sequence[str]) -> int:
 
 
 def apps_run_in(workdir: Path) -> list[str]:
-    return sorted({name.rpartition("-")[2] for name in disk.names_in(workdir / _BOOKKEEPING)})
+    return sorted({name.rpartition("-")[2] for name in disk.names_in(workdir / _BOOKKEEPING)} & set(TITLES))
 
 
 def _recognise(words: Sequence[str], settings: AppSettings, link: Supervised) -> Invocation:
@@ -55,6 +55,8 @@ def _recognise(words: Sequence[str], settings: AppSettings, link: Supervised) ->
 
 
 def _run_or_skip(link: Supervised, settings: AppSettings, invocation: Invocation) -> int:
+    books = Path(settings.workdir, _BOOKKEEPING)
+    reused.show(hidden := books / f"{settings.job}-hidden")
     tally = link.folder / "stages.json"
     finished = stored.decode(json.loads(tally.read_bytes()), list[Stage]) if tally.exists() else []
     record = stored.read(Path(os.environ["OUTLAST_RESTORE_DIR"])) if link.saved_step else stored.Record(0, [])
@@ -77,6 +79,8 @@ def _run_or_skip(link: Supervised, settings: AppSettings, invocation: Invocation
             f"outlast: skipping `{shlex.join(invocation.program + invocation.arguments)}`: it has finished.",
             file=sys.stderr,
         )
+        if any(name.startswith(f"{settings.job}-{number + 2}-") for name in disk.names_in(books)):
+            reused.hide(stage.wrote, hidden)
     elif code := adapter(invocation.app).run(invocation, session):
         if settings.alone:
             return code

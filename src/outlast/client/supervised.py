@@ -32,7 +32,7 @@ from outlast.wire.worker import Busy, Claim, GiveUp, Hello, Note, Offer, Part, P
 
 
 class Supervised:
-    def __init__(self, folder: Path, total_steps: int | None) -> None:
+    def __init__(self, folder: Path, total_steps: int | None, *, wraps: bool = False) -> None:
         self.rank, self.world_size = int(os.environ["OUTLAST_RANK"]), int(os.environ["OUTLAST_WORLD_SIZE"])
         self.every_steps = int(os.environ.get("OUTLAST_EVERY_STEPS", 0))
         self.folder, self._mappings = folder, Mappings()
@@ -41,7 +41,7 @@ class Supervised:
         try:
             with worker.socket_path(folder) as path:
                 self._socket.connect(path)
-            self._origin = self._ask(Hello(worker.PROTOCOL, total_steps))
+            self._origin = self._ask(Hello(worker.PROTOCOL, total_steps, wraps))
             self._board = Board(folder / "board")
         except OSError as error:
             self._socket.close()

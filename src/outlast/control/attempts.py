@@ -102,7 +102,7 @@ def _starting(state: State, attempt: Attempt, reports: Reports, team: TeamReport
 
 
 def _running(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
-    if finishing := _finishing(state, reports):
+    if not team.gave_up and (finishing := _finishing(state, reports)):
         return finishing
     if failed := blame.failures(reports):
         return [AttemptStopping(Phase.HALT, "job_error", blame.describe_exit(failed[0]), failed[0].rank)]

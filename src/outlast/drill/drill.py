@@ -123,6 +123,10 @@ class Drill:
         if state.outcome != "finished":
             lines = disk.tail(stage.directory.controller_log, 50)
             raise OutlastError("\n".join([f"the {stage.root.name} run did not finish:", *lines]))
+        if state.passed_over:
+            step, reason = state.passed_over[0].checkpoint.step, state.passed_over[0].reason
+            lines = disk.tail(stage.directory.controller_log, 20)
+            raise OutlastError("\n".join([f"the job could not resume from step {step}: {reason}", *lines]))
         return state, struck
 
     def _tell(self, stage: Stage, state: State, told: int) -> int:

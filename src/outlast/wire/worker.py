@@ -38,6 +38,7 @@ class AppSettings(Struct, frozen=True):
 class Hello(Struct, frozen=True, tag=True):
     protocol: int
     total_steps: int | None
+    wraps: bool = False
 
 
 class Claim(Struct, frozen=True, tag=True):

@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import BinaryIO
@@ -12,7 +13,7 @@ from typing import BinaryIO
 from msgspec import Struct
 
 from outlast import disk
-from outlast.apps import outputs
+from outlast.apps import outputs, reused
 from outlast.apps.gromacs import cpt, tpr
 from outlast.apps.gromacs.mdrun import Mdrun
 from outlast.apps.gromacs.options import Options
@@ -105,9 +106,17 @@ class Simulation:
             if state.steps == before:
                 raise CheckpointError("mdrun stopped without a checkpoint")
         self._report(state.last or mdrun.step)
+        session.stage.wrote = reused.stamps(self._outputs())
         for path in (folder / name for folder in self._folders for name in (RESUME_CPT, RESUME_TPR, _LONGER_TPR)):
             path.unlink(missing_ok=True)
         return 0
+
+    def _outputs(self) -> Iterator[str]:
+        for path, folder in zip(self._paths(), self._folders, strict=True):
+            names = [each.name for each in cpt.outputs_in(path)] if path.exists() else []
+            yield from (
+                os.path.normpath(folder / name) for name in [*names, self._options.file("-c", "confout", ".gro")]
+            )
 
     def _watch(self, mdrun: Mdrun) -> int:
         session, looked_at, step = self._session, 0.0, None

@@ -5,7 +5,8 @@ import re
 import sys
 from pathlib import Path
 
-from outlast.apps import inputs, stored
+from outlast import disk
+from outlast.apps import inputs, ledger, reused, stored
 from outlast.apps.lammps import care, options, syntax
 from outlast.apps.lammps.channel import Channel, Ended
 from outlast.apps.lammps.comparing import comparable
@@ -76,6 +77,7 @@ def run(invocation: Invocation, session: Session) -> int:
         _blame(screen, log, last_words, is_rebuilding=bool(driver and driver.is_rebuilding))
     else:
         workspace.finish()
+        session.stage.wrote = reused.stamps(state.files.written)
     return code
 
 
@@ -98,12 +100,22 @@ def _new(session: Session, given: Options) -> tuple[State, list[Finding]]:
     rehearsal = Rehearsal(script, Path(), given.variables, session.settings.accept_loss)
     rehearsal.walk()
     session.tell(findings := rehearsal.findings())
+    _keep_what_another_script_wrote(session, script, rehearsal)
     state = State(Position([script]), echo=given.echo, total_steps=rehearsal.total_steps)
     state.included, state.mentioned = rehearsal.state.included, rehearsal.state.mentioned
     if name:
         state.files.inputs[script.name] = session.stage.scripts[script.name] = inputs.digest(Path(name))
     state.given = _of_the_variables(given) | ({} if name else {_STDIN: inputs.digest_text(script.text)})
     return state, findings
+
+
+def _keep_what_another_script_wrote(session: Session, script: Frame, rehearsal: Rehearsal) -> None:
+    """After an error, the script may have been edited to start from what it had written by then."""
+    texts = [script.text, *(text for name, text in rehearsal.state.included.items() if name in rehearsal.read)]
+    note, digest = session.shared / "scripts", inputs.digest_text(repr(texts)).encode()
+    if not note.exists() or note.read_bytes() != digest:
+        ledger.forget(session.shared)
+        disk.write(note, digest)
 
 
 def _resumed(session: Session, given: Options) -> State:

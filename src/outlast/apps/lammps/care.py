@@ -75,6 +75,10 @@ def remark(new: Definition) -> Finding | None:
         "balance" in (name, style) and after(new.words, "weight") == "time"
     ):
         return Finding(new.place, "this goes by timings, so any two runs agree only to rounding")
+    if name == "thermo_modify" and after(new.words, "lost") in ("ignore", "warn"):
+        return Finding(
+            new.place, "if atoms are lost, each checkpoint counts the degrees of freedom anew, as a new run would"
+        )
     if name == "fix" and style == "halt" and "tlimit" in new.arguments:
         return Finding(new.place, "tlimit counts from the last checkpoint. capacity.time_limit may be what you want")
     if name == "shell" and new.id not in ("cd", "mkdir", "mv", "rm", "rmdir", "putenv", "cp", "echo", "cat", "date"):
@@ -137,6 +141,8 @@ def _fix(fix: Definition, context: Context) -> Care:
         return Care("a running total")
     if style == "langevin" and after(arguments, "gjf") not in (None, "no"):
         return Care("its last random forces")
+    if style.startswith(("rigid", "shake", "rattle")) and fix.regrouped:
+        return Care("the atoms that it was issued for")
     if style.startswith("rigid") and (loss := _rigid_loses(fix)):
         return Care(loss)
     if style.startswith("adapt"):
@@ -179,7 +185,9 @@ def _average(fix: Definition, context: Context) -> Care:
         return Care("a running average")
     if context.reads(fix) and context.may_halt:
         return Care("its last average, which a run that halts early would go on to use")
-    window = Window(frequency, 1 if fix.style == "ave/correlate" else frequency - (repeat - 1) * every)
+    # Whatever reads it may do so as a run is set up, which LAMMPS allows only on the steps that it has a value for.
+    on_multiples = fix.style == "ave/correlate" or context.reads(fix)
+    window = Window(frequency, 1 if on_multiples else frequency - (repeat - 1) * every)
     renewed = fix.style == "ave/correlate" or file_place(fix) is not None or fix.carried is not None
     return Care(None, window if window.below < frequency else None, frequency if context.reads(fix) else None, renewed)
 

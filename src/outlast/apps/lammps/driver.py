@@ -198,6 +198,11 @@ class Driver:
         match words:
             case ["variable", name, "string", text]:
                 return ["variable", name, "string", self.flow.expand(text, echoing=True)]
+            case ["print", text, *options] if "append" in options and text.count("$") == len(syntax.references(text)):
+                # To be able to take the line out again, the driver has to know it.
+                expanded = self.flow.expand(text)
+                if "$" not in expanded:
+                    return ["print", expanded, *options]
             case ["fix", _, _, "halt", *arguments] if after(arguments, "message") in ("no", "off", "false"):
                 # The driver has to hear of it, even if the user does not.
                 return [*words, "message", "yes"]
@@ -214,7 +219,8 @@ class Driver:
             return False
         self._channel.sync()
         name, appends = target
-        self._workspace.will_write(name, appends=appends)
+        is_known = new.words[0] == "print" and "$" not in new.words[1] and "\n" not in new.words[1]
+        self._workspace.will_write(name, appends=appends, line=new.words[1] if is_known else None)
         if new.words[0] in ("fix", "dump") and files.is_ordinary(name.replace("%", "")):
             new.output = name
         return True

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from outlast.apps.lammps import care, styles
+from outlast.apps.lammps import care, conflicts
 from outlast.apps.lammps.care import Care, Window
-from outlast.apps.lammps.setup import Definition, Setup
+from outlast.apps.lammps.setup import Definition
 from outlast.apps.lammps.state import State
 from outlast.apps.lammps.syntax import after
 from outlast.apps.survey import is_accepted
@@ -41,7 +41,9 @@ class Gate:
             if (needed := care.needed_by(item, context)) != _NO_CARE:
                 self._consider(item, needed)
         self._mind_random_numbers(state)
-        self._mind_order(setup)
+        for fix, trouble in conflicts.among(setup):
+            obstacle = Obstacle(fix.place, f"fix {fix.id} ({fix.style}) {trouble}", fix.id)
+            self.add(obstacle, fix.style, fresh=fix.ran_to is None or "counts its atoms" in trouble)
         for name, (place, what) in setup.lasting.items():
             self.add(Obstacle(place, what, name))
         for setting in setup.settings.values():
@@ -93,31 +95,11 @@ class Gate:
             return wished // period * period
         return next(each for each in range(wished, 0, -1) if period % each == 0)
 
-    def _mind_order(self, setup: Setup) -> None:
-        fixes = list(setup.of_kind("fix"))
-        unbonded = {each.id for each in setup.settings.values() if each.words[0] == "delete_bonds"}
-        for at, fix in enumerate(fixes):
-            earlier = fixes[:at]
-            # To give a wall its phase back, the step has to be set back, which some fixes forbid.
-            if care.swings(fix) and any(each.style.startswith(styles.FORBID_A_RESET) for each in earlier):
-                what = f"fix {fix.id} ({fix.style}) has the phase of its wiggle, which no restart file holds"
-                self.add(Obstacle(fix.place, what, fix.id), fix.style)
-            if (
-                fix.style in ("shake", "rattle")
-                and unbonded
-                and ({fix.words[2], "all"} & unbonded or fix.words[2] == "all")
-            ):
-                what = f"fix {fix.id} ({fix.style}) would take up bonds that delete_bonds has turned off"
-                self.add(Obstacle(fix.place, what, fix.id), fix.style)
-            if "infile" in fix.arguments and any("infile" in each.arguments for each in earlier):
-                what = f"fix {fix.id} ({fix.style}) would save its bodies to the same file as another"
-                self.add(Obstacle(fix.place, what, fix.id), fix.style)
-
     def _consider(self, item: Definition, needed: Care) -> None:
         title, fresh = f"{item.words[0]} {item.id} ({item.style})", item.ran_to is None
         if needed.loses:
             what = f"{title} has {needed.loses}, which no restart file holds"
-            self.add(Obstacle(item.place, what, item.id), item.style, fresh=fresh)
+            self.add(Obstacle(item.place, what, item.id), item.style, fresh=fresh and not item.regrouped)
             return
         obstacle = Obstacle(item.place, f"{title} is always in the middle of an interval", item.id)
         if (needed.window or needed.refreshed_every) and is_accepted(self._accepted, item.id, item.style):
@@ -129,7 +111,8 @@ class Gate:
             self.open_now &= fresh or self.step % window.period < window.below
         if period := needed.refreshed_every:
             self.before, self._averaging = min(self.before, self.last // period * period), obstacle
-            self.open_now &= fresh or self.step < self.last // period * period
+            # A run's first row would show the value that is lost.
+            self.open_now &= fresh or (bool(item.carried is not None) and self.step < self.last // period * period)
 
 
 _NO_CARE = Care()

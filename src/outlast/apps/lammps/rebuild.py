@@ -7,7 +7,7 @@ from pathlib import Path
 
 import xxhash
 
-from outlast.apps.lammps import anchors, averages, care, restart_file, styles
+from outlast.apps.lammps import anchors, averages, care, contacts, restart_file, styles
 from outlast.apps.lammps.setup import Definition, Words
 from outlast.apps.lammps.state import State
 from outlast.apps.lammps.syntax import integer
@@ -34,7 +34,7 @@ class Rebuilder:
             self._channel.do(*words)
         self._define_variables(per_atom=False)
         same_ranks = self._count_ranks() == math.prod(self._state.grid)
-        self._build(restart, step, continuing=continuing, same_ranks=same_ranks)
+        self._build(restart, step, continuing=continuing, same_ranks=same_ranks, same_process=False)
         return same_ranks
 
     def start_anew(self, restart: Path, step: int, *, continuing: bool) -> None:
@@ -42,19 +42,23 @@ class Rebuilder:
             if variable.style == "atomfile":
                 self._channel.do("variable", name, "delete")
         self._channel.do("clear")
-        self._build(restart, step, continuing=continuing, same_ranks=True)
+        self._build(restart, step, continuing=continuing, same_ranks=True, same_process=True)
 
-    def _build(self, restart: Path, step: int, *, continuing: bool, same_ranks: bool) -> None:
+    def _build(self, restart: Path, step: int, *, continuing: bool, same_ranks: bool, same_process: bool) -> None:
         state, setup = self._state, self._state.setup
         self._restart, self._step, self._continuing, self._lattice = restart, step, continuing, []
-        self._issue_all(setup.before)
+        has_contacts = contacts.renumber(restart, setup.pair_style, same_process=same_process)
+        left_out = "pair_style" if has_contacts else ""
+        self._issue_all(each for each in setup.before if not (left_out and each.words[0].startswith("pair_")))
         if same_ranks and math.prod(state.grid) > 1:
             # Left to itself, LAMMPS would choose a grid for the shape that the box has come to.
             self._channel.do("processors", *map(str, state.grid))
         self._voice.hush("the checkpoint's restart file")
+        self._channel.flush()
+        self._channel.log.unclaimed, self._channel.screen.unclaimed = [], []
         self._channel.do("read_restart", self._voice.path(restart))
         self._define_variables(per_atom=True)
-        self._issue_all(setup.force.values())
+        self._issue_all(each for each in setup.force.values() if each.words[0] != left_out)
         late = [each for each in setup.settings.values() if each.words[0] in _AFTER_THE_FIXES]
         self._issue_all(each for each in setup.settings.values() if each.words[0] not in _AFTER_THE_FIXES)
         box, issued = self._voice.box(), set[str]()

@@ -13,6 +13,8 @@ from outlast.apps.lammps.transcript import Cue
 from outlast.apps.lammps.tripwires import Tripwires, wished_interval
 from outlast.apps.lammps.voice import Voice
 from outlast.apps.session import Session
+from outlast.apps.survey import is_accepted
+from outlast.errors import CheckpointError
 
 _CALL = "call"
 
@@ -45,6 +47,7 @@ class Runner:
                 self._step_time = (now - since) / (step - first)
 
     def on_tick(self) -> None:
+        self._require_all_claimed()
         if not self._stepping or self._stepping[0].is_minimization:
             self._session.alive()
         if self._stepping and self._session.wanted:
@@ -183,6 +186,10 @@ class Runner:
         wait()
         step, timestep, now = self._voice.numbers("step", "dt", "time")
         self._stepping, run.at = None, int(step)
+        if self._channel.log.unclaimed is not None:
+            self._channel.flush()
+            self._require_all_claimed()
+            self._channel.log.unclaimed = self._channel.screen.unclaimed = None
         halted = self.stopwatch.script_has_halted()
         cut = run.at < run.leg_last and not (halted or skipped or run.is_minimization)
         self.stopwatch.end_leg(run.at, timestep, now, whole=not cut and not run.is_minimization)
@@ -200,6 +207,15 @@ class Runner:
             # A leg that the script halts is not made up for.
             run.last, run.leg_first = run.last - (run.leg_last - run.at), run.at
         return cut
+
+    def _require_all_claimed(self) -> None:
+        """A last line of defence: LAMMPS only mentions this, and goes on."""
+        lost = self._channel.screen.unclaimed or self._channel.log.unclaimed
+        if lost and not is_accepted(self._session.settings.accept_loss):
+            raise CheckpointError(
+                f"LAMMPS has not taken back some saved state ({lost[0]}). "
+                "`--set checkpoint.accept_loss=all` goes on without it"
+            )
 
     def _report(self, run: Run, step: int) -> None:
         end = run.steps_before + (0 if run.is_minimization else run.last - run.first)

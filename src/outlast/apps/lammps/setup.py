@@ -27,6 +27,8 @@ class Definition(Struct):
     """Of a running average that can be carried: its values at the last cut, once it has any."""
     carried_windows: int = 0
     carried_at: int | None = None
+    regrouped: bool = False
+    """Since it was issued, its atoms' groups or molecules have changed."""
     skipped_steps: bool = False
     """Since it was issued, the step has changed other than by a run."""
 
@@ -86,6 +88,8 @@ class Setup(Struct):
         elif name in styles.MOVE_THE_STEP:
             for item in self.of_kind("fix"):
                 item.skipped_steps = True
+        for fix in self.of_kind("fix") if name in ("group", "set") else ():
+            fix.regrouped |= new.id in fix.words[2:] if name == "group" else "mol" in words[3:]
         if name in ("group", "set") and (earlier := self._switched_off(new)):
             self.lasting["delete_bonds"] = (earlier.place, "delete_bonds turned off bonds that cannot be found again")
 
@@ -135,6 +139,8 @@ class Setup(Struct):
         earlier = self.items.get(key)
         if earlier and name in ("fix", "unfix") and earlier.style.startswith("adapt"):
             self._note_adapted(earlier)
+        if name == "uncompute" and (kept := self.settings.get("thermo temp")) and kept.words[-1] == new.id:
+            del self.settings["thermo temp"]
         if name.startswith("un") or (name in ("region", "group") and words[2:3] in (["delete"], ["static"])):
             if not self.items.pop(key, None) and name == "uncompute":
                 self.settings[key] = new
@@ -165,7 +171,9 @@ class Setup(Struct):
         elif not (owner := self.items.get(f"{kind} {new.id}") or self.items.get(f"fix {new.id.rpartition('_')[0]}")):
             self._note_setting(new)
         if owner:
-            owner.modifiers = [*(line for line in owner.modifiers if line != new.words), new.words]
+            # A later temperature replaces an earlier one, whose compute may since be gone.
+            same = new.words[:-1] if new.words[-2:-1] in (["temp"], ["press"]) else new.words
+            owner.modifiers = [*(line for line in owner.modifiers if same not in (line, line[:-1])), new.words]
 
     def _note_setting(self, new: Definition) -> None:
         name, words = new.words[0], new.words

@@ -82,6 +82,7 @@ class Files(Struct):
     log: str | None = None
     inputs: dict[str, str] = {}
     written: set[str] = set()
+    appended: set[str] = set()
     marks: dict[str, Mark] = {}
     stale: set[str] = set()
     epoch: int = 0

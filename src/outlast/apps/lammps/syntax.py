@@ -32,6 +32,10 @@ class Line(NamedTuple):
 def decode(data: bytes) -> str:
     if data[:2] in (b"\xff\xfe", b"\xfe\xff") or b"\0" in data:
         raise ScriptError("this is no plain text. Save the script as UTF-8 or ASCII")
+    if b"\r" in data.rstrip() and b"\n" not in data.rstrip():
+        raise ScriptError(
+            "its lines end in a carriage return alone, so LAMMPS would take them for one. Save it with LF"
+        )
     return os.fsdecode(data)
 
 

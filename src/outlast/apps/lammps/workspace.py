@@ -50,7 +50,9 @@ class Workspace:
             if name in broken:
                 self._session.warn(f"{name} is not as the job left it, and begins anew at the checkpoint")
                 outputs.set_aside(Path(name))
-            outputs.cut_back(Path(name), mark.length)
+            self._ledger.cut_back(name, mark.length) if name in self._files.appended else outputs.cut_back(
+                Path(name), mark.length
+            )
 
     def begin(self, log: str) -> None:
         self.open_log(log, append=False)
@@ -78,11 +80,14 @@ class Workspace:
         if name not in self._files.written and name not in self._files.inputs and not made_by_shell:
             self._files.inputs[name] = self._digest(name)
 
-    def will_write(self, name: str, *, appends: bool) -> None:
+    def will_write(self, name: str, *, appends: bool, line: str | None = None) -> None:
         if not files.is_ordinary(name):
             return
-        if appends:
+        if appends and line is not None:
+            self._ledger.will_add_line(name, os.fsencode(f"{line}\n"))
+        elif appends:
             self._ledger.will_append(name)
+            self._files.appended.add(name)
         else:
             self._ledger.will_replace(name, precious=name in self._files.written or name in self._files.inputs)
             self._files.stale.discard(name)
@@ -92,6 +97,7 @@ class Workspace:
     def will_append_after_all(self, name: str) -> None:
         if files.is_ordinary(name):
             self._ledger.take_back(name)
+            self._files.appended.add(name)
 
     def will_run_shell(self, words: Words, place: str) -> None:
         names = [files.named(self._files.cwd, word) for word in words[2:] if not word.startswith("-")]
@@ -146,7 +152,7 @@ class Workspace:
         self._files.epoch, self._files.ledger_length = self._ledger.epoch, self._ledger.length
 
     def finish(self) -> None:
-        self._ledger.drop_backups(self._ledger.epoch + 1)
+        self._ledger.finish(self._files.written)
         disk.remove_tree(self.folder)
 
     def _open_outputs(self) -> Iterator[str]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from outlast import disk
-from outlast.apps import inputs
+from outlast.apps import inputs, reused
 from outlast.apps.namd import configuration, restart_set, trajectories
 from outlast.apps.namd.notes import DCDS, Notes, Stage
 from outlast.apps.namd.restart_set import COLVARS
@@ -91,6 +91,7 @@ class Simulation:
                 self._publish(stage, step)
         for name in self.notes.outputs.values():
             trajectories.join(Path(name), self._resumed_at)
+        self._session.stage.wrote = reused.stamps(self.notes.outputs.values())
         if self.notes.stages:
             self._report(self.notes.stages[-1].last)
         disk.remove_tree(self._folder)
