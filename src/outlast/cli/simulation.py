@@ -13,7 +13,7 @@ from outlast.apps import inputs
 from outlast.apps.survey import Survey, survey
 from outlast.control import job as jobs
 from outlast.errors import UsageError
-from outlast.journal.directory import HOME, JobDirectory
+from outlast.journal.directory import JobDirectory
 from outlast.spec import programs
 from outlast.spec.model import Spec
 
@@ -25,10 +25,9 @@ def with_standard_input(command: Sequence[str], named: str | None = None) -> lis
         return list(command)
     mode = os.fstat(0).st_mode
     if stat.S_ISREG(mode) and (path := Path("/proc/self/fd/0").resolve()).exists():
-        return [*command, "-in", str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)]
+        return [*command, "-in", str(path)]
     if not stat.S_ISCHR(mode) and (text := sys.stdin.buffer.read()):
-        path = Path(HOME, ".inputs", f"in.{inputs.digest_text(os.fsdecode(text))[:12]}")
-        disk.make_directory(path.absolute().parent)
+        path = Path(f".outlast-script-{inputs.digest_text(os.fsdecode(text))[:12]}").absolute()
         disk.write(path, text)
         return [*command, "-in", str(path)]
     return list(command)
