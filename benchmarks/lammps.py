@@ -8,7 +8,7 @@ import time
 import psutil
 from harness import OUTLAST, job, row, until
 
-ROUNDS = 5
+ROUNDS = 4
 MELT = """units lj
 lattice fcc 0.8442
 region cell block 0 {cells} 0 {cells} 0 {cells}
@@ -21,7 +21,7 @@ neigh_modify delay 0 every 20 check no
 velocity all create 1.44 4711 loop geom
 fix move all nve
 """
-TIMED = MELT.format(cells=20) + "shell date +%s.%N > times\nrun 2400\nshell date +%s.%N >> times\n"
+TIMED = MELT.format(cells=20) + "shell date +%s.%N > times\nrun 2000\nshell date +%s.%N >> times\n"
 LOOP = (
     MELT.format(cells=3)
     + "variable i loop 10000\nlabel top\nfix drag all viscous $(v_i/1e6)\n"

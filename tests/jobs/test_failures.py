@@ -1,5 +1,7 @@
 """The job's own errors, and commands that know nothing of outlast."""
 
+import shutil
+
 import pytest
 
 
@@ -116,3 +118,14 @@ def test_durable_storage_out_of_reach_is_found_before_the_job_starts(lab):
 def test_a_request_that_the_back_end_refuses_exits_3(lab):
     lab.job("true", nodes=100_000)
     assert "at most 512 nodes" in lab.outlast("run", code=3).err
+
+
+def test_srun_is_given_the_chance_to_end_its_tasks(lab):
+    """A shell under that name stands in for it."""
+    shutil.copy("/bin/sh", lab.work / "srun")
+    launcher = "trap 'touch told; exit' TERM; touch ready; while :; do sleep 0.02; done"
+    lab.job(
+        f'./srun -c "{launcher}" & until [ -e ready ]; do sleep 0.02; done; kill -9 $$', restart={"max_failures": 0}
+    )
+    lab.outlast("run", code=1)
+    assert (lab.work / "told").exists()

@@ -16,6 +16,7 @@ import sys
 import time
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_SRUN_PATIENCE = 1.5
 
 
 class Keeper:
@@ -63,12 +64,25 @@ class Keeper:
                 os.read(self.wake, 4096)
             if 0 in ready:
                 self._listen()
+        self._end_slurm_steps()
         self._signal(signal.SIGKILL)
         while self._reap():
             # Only direct children are killed, whose pids cannot be reused; theirs then become ours.
             for child in _children():
                 os.kill(child, signal.SIGKILL)
             time.sleep(0.002)
+
+    def _end_slurm_steps(self) -> None:
+        """An srun that is killed outright leaves its tasks running, and writing, on other nodes."""
+        told, deadline = set[int](), time.monotonic() + _SRUN_PATIENCE
+        while self._reap() and (found := _sruns(os.getpid())) and time.monotonic() < deadline:
+            for pid in set(found) - told:
+                told.add(pid)
+                try:  # noqa: SIM105
+                    os.kill(pid, signal.SIGTERM)
+                except ProcessLookupError:
+                    pass
+            time.sleep(0.01)
 
     def _listen(self) -> None:
         try:
@@ -118,6 +132,21 @@ class Keeper:
             os.write(0, f"{line}\n".encode())
         except OSError:
             pass
+
+
+def _sruns(parent: int) -> list[int]:
+    """The outermost live ones among its descendants."""
+    found = []
+    try:
+        with open(f"/proc/{parent}/task/{parent}/children") as file:  # noqa: PTH123
+            children = list(map(int, file.read().split()))
+        for child in children:
+            with open(f"/proc/{child}/stat", "rb") as status:  # noqa: PTH123
+                line = status.read()
+            found += [child] if b" (srun) " in line and b") Z" not in line else _sruns(child)
+    except OSError:
+        pass
+    return found
 
 
 def _children() -> list[int]:

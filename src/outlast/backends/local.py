@@ -27,7 +27,7 @@ _AGENT = (sys.executable, "-P", "-m", "outlast.agent")
 _MARK = "OUTLAST_MARK"
 """Inherited by all that an agent starts, so that it can be found after the agent is gone."""
 _ROOMY = 1 << 30
-_KEEPER_PATIENCE = 1.0
+_KEEPER_PATIENCE = 2.0
 
 
 class _Agent(Struct):

@@ -1,5 +1,6 @@
 """The faults of a drill. They hit only processes that the drill's own agents started."""
 
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -28,9 +29,13 @@ def lose_a_node(state: State) -> str:
     # Losing a node that holds only parity would leave nothing to rebuild.
     if not any(Path(node.scratch).glob("checkpoints/*/rank-*.piece")):
         node = nodes[0]
-    for process in [Process.of(pid) for pid in (node.agent_pid, *processes.descendants(node.agent_pid))]:
-        process.kill()
+    # Its keepers end the workers, and with them any tasks that a launcher has started elsewhere.
+    Process.of(node.agent_pid).kill(signal.SIGSTOP)
+    keepers = [Process.of(pid) for pid in processes.children(node.agent_pid)]
+    for pid in (worker for keeper in keepers for worker in processes.children(keeper.pid)):
+        Process.of(pid).kill()
     disk.remove_tree(Path(node.scratch))
+    Process.of(node.agent_pid).kill()
     return f"killed {node.name} and wiped its disk"
 
 

@@ -19,7 +19,7 @@ from outlast.apps.lammps.syntax import ScriptError
 from outlast.apps.lammps.transcript import Stream
 from outlast.apps.lammps.workspace import Workspace
 from outlast.apps.session import Session
-from outlast.apps.survey import Finding, Survey
+from outlast.apps.survey import Survey
 from outlast.errors import CheckpointError, SimulationError, UsageError
 from outlast.spec.programs import Invocation
 
@@ -45,7 +45,7 @@ def survey(invocation: Invocation, home: Path, stdin: str | None, accepted: tupl
 
 def run(invocation: Invocation, session: Session) -> int:
     given = options.parse(invocation.arguments)
-    state, findings = (_resumed(session, given), []) if session.saved else _new(session, given)
+    state = _resumed(session, given) if session.saved else _new(session, given)
     workspace = Workspace(session, state, given.screen)
     if state.run:
         workspace.resume()
@@ -58,7 +58,7 @@ def run(invocation: Invocation, session: Session) -> int:
     channel = Channel([*invocation.program, *given.passed_on], workspace.folder, screen, log)
     driver, last_words = None, None
     try:
-        driver = Driver(session, state, channel, workspace, set(findings))
+        driver = Driver(session, state, channel, workspace)
         if not state.run:
             driver.begin(given.variables)
         last_words = driver.walk()
@@ -93,7 +93,7 @@ def _blame(screen: Stream, log: Stream, last_words: str | None, *, is_rebuilding
         raise SimulationError(f"{screen.place or log.place}: the script ended itself with `{last_words}`")
 
 
-def _new(session: Session, given: Options) -> tuple[State, list[Finding]]:
+def _new(session: Session, given: Options) -> State:
     redirected = Path("/proc/self/fd/0").resolve()
     name = given.script or (os.path.relpath(redirected) if redirected.is_file() else None)
     script = _read_script(name, Path()) if name else Frame(_STDIN, _decoded(sys.stdin.buffer.read(), _STDIN))
@@ -106,7 +106,8 @@ def _new(session: Session, given: Options) -> tuple[State, list[Finding]]:
     if name:
         state.files.inputs[script.name] = session.stage.scripts[script.name] = inputs.digest(Path(name))
     state.given = _of_the_variables(given) | ({} if name else {_STDIN: inputs.digest_text(script.text)})
-    return state, findings
+    state.told = set(map(str, findings))
+    return state
 
 
 def _keep_what_another_script_wrote(session: Session, script: Frame, rehearsal: Rehearsal) -> None:

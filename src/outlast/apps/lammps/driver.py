@@ -15,7 +15,6 @@ from outlast.apps.lammps.tripwires import Tripwires
 from outlast.apps.lammps.voice import Voice
 from outlast.apps.lammps.workspace import Workspace
 from outlast.apps.session import Session
-from outlast.apps.survey import Finding
 
 
 class Quit(Exception):
@@ -23,11 +22,9 @@ class Quit(Exception):
 
 
 class Driver:
-    def __init__(
-        self, session: Session, state: State, channel: Channel, workspace: Workspace, told: set[Finding]
-    ) -> None:
+    def __init__(self, session: Session, state: State, channel: Channel, workspace: Workspace) -> None:
         self._session, self._state, self._channel, self._workspace = session, state, channel, workspace
-        self._told, self.is_rebuilding = told, bool(state.run)
+        self.is_rebuilding = bool(state.run)
         self.flow, self._voice = Flow(state.position, self), Voice(channel, state)
         self._tripwires = Tripwires(self._voice, workspace.folder / "cut")
         self._checkpoints = Checkpoints(session, state, self._voice, workspace, self._tripwires)
@@ -259,8 +256,8 @@ class Driver:
     def _tell(self, new: Definition) -> None:
         finding = care.remark(new)
         self._state.setup.has_strangers |= finding is not None and "does not know" in finding.message
-        if finding and finding not in self._told:
-            self._told.add(finding)
+        if finding and str(finding) not in self._state.told:
+            self._state.told.add(str(finding))
             self._session.warn(str(finding))
 
 

@@ -105,6 +105,8 @@ class State(Struct):
     included: dict[str, str] = {}
     """The other scripts, as far as they are known."""
     mentioned: set[str] = set()
+    told: set[str] = set()
+    """Findings that need not be told again."""
     grid: list[int] = []
     given: dict[str, str] = {}
     """Digests of the inputs that are no files."""
