@@ -186,6 +186,16 @@ def test_a_held_job_says_why_and_stops_at_once_or_is_saved_if_the_loss_is_accept
     assert origins(lab)[-1] > 600
 
 
+def test_saved_state_that_lammps_does_not_take_back_is_never_passed_over(lab):
+    """The launcher plays a LAMMPS that files a fix's state under another name when it is started again."""
+    renaming = 'if [ $OUTLAST_ATTEMPT = 1 ]; then exec lmp "$@"; fi\nsed -u "s/^fix bath /fix other /" | lmp "$@"'
+    (lab.work / "lmp_fickle").write_text(f"#!/bin/sh\n{renaming}\n")
+    (lab.work / "lmp_fickle").chmod(0o755)
+    text = ENDLESS.replace("fix move all nve", "fix bath all nvt temp 0.2 0.2 0.5")
+    suspended(lab, text, command="./lmp_fickle -in in.job", restart={"max_failures": 0})
+    assert "has not taken back the saved state of fix bath" in lab.outlast("run", code=1).err
+
+
 def test_a_script_on_standard_input(lab):
     script(lab, f"{SYSTEM}run 300\n{WAIT}run 100\n", command="lmp < in.job > screen.txt", shell=True)
     lab.hold_at(0)

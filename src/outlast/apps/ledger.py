@@ -138,7 +138,8 @@ class Ledger:
                     _move(name, str(self._undone / "files" / _flat(name)))
             elif Path(detail).exists() and (action == "keep" or not os.path.lexists(name)):
                 _move(detail, name)
-                Path(detail).unlink(missing_ok=True) if action == "keep" else None
+                # Renaming one link to a file onto another does nothing.
+                Path(detail).unlink(missing_ok=True)
             elif Path(f"{detail}.dropped").exists():
                 self.stale.add(os.path.relpath(name))
             self._file.truncate(offset)

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from outlast.apps.lammps import anchors, care, restart_file
@@ -13,6 +14,7 @@ from outlast.apps.lammps.tripwires import Tripwires
 from outlast.apps.lammps.voice import Voice
 from outlast.apps.lammps.workspace import Workspace
 from outlast.apps.session import Session
+from outlast.apps.survey import is_accepted
 from outlast.errors import CheckpointError
 
 RESTART = "lammps.restart"
@@ -89,6 +91,28 @@ class Checkpoints:
             time.perf_counter() - started,
         )
 
+    def require_all_claimed(self) -> None:
+        """A last line of defence: LAMMPS only mentions saved state that no fix has taken back, and goes on."""
+        channel = self._voice.channel
+        if not (unclaimed := channel.screen.unclaimed or channel.log.unclaimed):
+            return
+        # These are made only after that, and hold nothing between two averages.
+        chunks = {
+            f"{each.id}_COMPUTE_STORE" for each in self._state.setup.of_kind("compute") if each.style == "chunk/atom"
+        }
+        for name in (name for name in unclaimed if name not in chunks):
+            if not is_accepted(self._session.settings.accept_loss, name):
+                way_out = f"`--set checkpoint.accept_loss={name}` goes on without it"
+                raise CheckpointError(f"LAMMPS has not taken back the saved state of fix {name} ({way_out})")
+
+    def settle_claims(self) -> None:
+        """After a run, by which time a rebuilt system has been set up."""
+        channel = self._voice.channel
+        if channel.log.unclaimed is not None:
+            channel.flush()
+            self.require_all_claimed()
+            channel.log.unclaimed = channel.screen.unclaimed = None
+
     def _write(self, run: Run, restart: Path) -> None:
         """`write_restart` sets the system up as if for a run that ends at step 0, which two fixes cannot bear.
 
@@ -133,8 +157,9 @@ def _is_continuing(run: Run) -> bool:
 
 def _link(source: Path, target: Path) -> None:
     """LAMMPS writes a file in place, so only one that is removed before the next checkpoint can be shared."""
+    if source.name == RESTART:
+        with suppress(OSError):
+            return target.hardlink_to(source)
     if source.exists():
-        try:
-            target.hardlink_to(source) if source.name == RESTART else shutil.copy(source, target)
-        except OSError:
-            shutil.copy(source, target)
+        shutil.copy(source, target)
+    return None

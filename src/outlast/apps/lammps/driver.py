@@ -16,6 +16,8 @@ from outlast.apps.lammps.voice import Voice
 from outlast.apps.lammps.workspace import Workspace
 from outlast.apps.session import Session
 
+_CLOSING = ("fix", "unfix", "undump")
+
 
 class Quit(Exception):
     pass
@@ -230,7 +232,8 @@ class Driver:
                 state.variables.define(words, new.place, new.cwd)
             case "print" | "fix":
                 state.variables.note_draws(" ".join(word for word in words if "$" in word), new.place)
-                self._mute_halts() if new.style == "halt" else None
+                if new.style == "halt":
+                    self._mute_halts()
             case "read_data":
                 self._channel.sync()
                 for each in datafile.coefficients(Path(files.named(new.cwd, new.id)), words):
@@ -259,6 +262,3 @@ class Driver:
         if finding and str(finding) not in self._state.told:
             self._state.told.add(str(finding))
             self._session.warn(str(finding))
-
-
-_CLOSING = ("fix", "unfix", "undump")

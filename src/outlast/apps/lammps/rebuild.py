@@ -17,6 +17,8 @@ from outlast.apps.lammps.workspace import Workspace
 _NO_LATTICE = ["lattice", "none", "1.0"]
 _LARGEST_SEED = 800_000_000
 """Ranks add their number to it, and LAMMPS's generator takes no more than 900 million."""
+_AFTER_THE_FIXES = ("delete_bonds", "compute_modify", "fix_modify", "thermo_modify", "balance", "restart", "run_style")
+"""These refer to fixes, or set the system up, which throws away the saved state of any fix that is not there yet."""
 
 
 class Rebuilder:
@@ -62,13 +64,15 @@ class Rebuilder:
         late = [each for each in setup.settings.values() if each.words[0] in _AFTER_THE_FIXES]
         self._issue_all(each for each in setup.settings.values() if each.words[0] not in _AFTER_THE_FIXES)
         box, issued = self._voice.box(), set[str]()
-        for key, item in setup.items.items():
-            if item.words[0] != "dump":
-                self._issue_item(key, box, issued)
-        for item in setup.items.values():
-            self._modify(item) if item.words[0] != "dump" else None
-        self._issue_all([*late, *filter(None, [setup.thermo])])
-        self._modify(setup.thermo) if setup.thermo else None
+        items = {key: item for key, item in setup.items.items() if item.words[0] != "dump"}
+        for key in items:
+            self._issue_item(key, box, issued)
+        for item in items.values():
+            self._modify(item)
+        self._issue_all(late)
+        if setup.thermo:
+            self._issue(setup.thermo, setup.thermo.words)
+            self._modify(setup.thermo)
         self._reopen_dumps(setup.of_kind("dump"))
         self.watch_restart_pair()
 
@@ -100,7 +104,8 @@ class Rebuilder:
     def _reopen_dumps(self, dumps: Iterable[Definition]) -> None:
         for dump in dumps:
             words, name, extra = list(dump.words), dump.output, []
-            if name and (dump.style in ("dcd", "xtc") or name.endswith((".gz", ".zst")) or not _can_append(dump)):
+            can_append = dump.style in styles.DUMPS - {"dcd", "xtc"}
+            if name and (not can_append or name.endswith((".gz", ".zst"))):
                 words[5] = self._voice.path(self._workspace.new_part(dump, self._step, continuing=False))
             elif name:
                 words[5], extra = name if Path(name).is_absolute() else self._voice.path(name), ["append", "yes"]
@@ -243,11 +248,3 @@ class Rebuilder:
     def _settle(self) -> None:
         self._use_lattice(self._state.setup.lattice)
         self._voice.go_to(self._state.files.cwd)
-
-
-# These refer to fixes, or set the system up, which throws away the saved state of any fix that is not there yet.
-_AFTER_THE_FIXES = ("delete_bonds", "compute_modify", "fix_modify", "thermo_modify", "balance", "restart", "run_style")
-
-
-def _can_append(dump: Definition) -> bool:
-    return dump.style in styles.DUMPS

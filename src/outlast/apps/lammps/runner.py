@@ -13,8 +13,6 @@ from outlast.apps.lammps.transcript import Cue
 from outlast.apps.lammps.tripwires import Tripwires, wished_interval
 from outlast.apps.lammps.voice import Voice
 from outlast.apps.session import Session
-from outlast.apps.survey import is_accepted
-from outlast.errors import CheckpointError
 
 _CALL = "call"
 
@@ -47,7 +45,7 @@ class Runner:
                 self._step_time = (now - since) / (step - first)
 
     def on_tick(self) -> None:
-        self._require_all_claimed()
+        self._checkpoints.require_all_claimed()
         if not self._stepping or self._stepping[0].is_minimization:
             self._session.alive()
         if self._stepping and self._session.wanted:
@@ -124,7 +122,8 @@ class Runner:
             cut = self._leg_was_cut(run, gate, channel.hear)
             if not cut:
                 self._between_legs(run.commands)
-                self._rebase_deformations(run) if run.at < last else None
+                if run.at < last:
+                    self._rebase_deformations(run)
                 gate = self._gate(run)
                 cut = run.at < run.last and gate.open_now and self._wants_checkpoint(run, gate)
             goes_on = not cut and run.at < min(last, run.last) and not self.stopwatch.has_run_out
@@ -137,13 +136,14 @@ class Runner:
             channel.start("jump /dev/null")
             if not goes_on:
                 channel.hear()
-                self.stopwatch.lift() if cut else None
+                if cut:
+                    self.stopwatch.lift()
                 return cut
 
     def _arm(self, run: Run, gate: Gate, *, sets_up: bool) -> None:
         planned = self._checkpoints.planned
         planned = (planned and gate.next_cut(run.at + planned - self._state.steps)) or None
-        if sets_up:
+        if sets_up or not self._tripwires.are_laid:
             per_rank = self.atoms / math.prod(self._channel.log.grid)
             # Fixed steps are for runs that are to be compared, so they must not depend on a timing.
             wished = wished_interval(per_rank, None if self._session.every_steps else self._step_time)
@@ -186,10 +186,7 @@ class Runner:
         wait()
         step, timestep, now = self._voice.numbers("step", "dt", "time")
         self._stepping, run.at = None, int(step)
-        if self._channel.log.unclaimed is not None:
-            self._channel.flush()
-            self._require_all_claimed()
-            self._channel.log.unclaimed = self._channel.screen.unclaimed = None
+        self._checkpoints.settle_claims()
         halted = self.stopwatch.script_has_halted()
         cut = run.at < run.leg_last and not (halted or skipped or run.is_minimization)
         self.stopwatch.end_leg(run.at, timestep, now, whole=not cut and not run.is_minimization)
@@ -207,15 +204,6 @@ class Runner:
             # A leg that the script halts is not made up for.
             run.last, run.leg_first = run.last - (run.leg_last - run.at), run.at
         return cut
-
-    def _require_all_claimed(self) -> None:
-        """A last line of defence: LAMMPS only mentions this, and goes on."""
-        lost = self._channel.screen.unclaimed or self._channel.log.unclaimed
-        if lost and not is_accepted(self._session.settings.accept_loss):
-            raise CheckpointError(
-                f"LAMMPS has not taken back some saved state ({lost[0]}). "
-                "`--set checkpoint.accept_loss=all` goes on without it"
-            )
 
     def _report(self, run: Run, step: int) -> None:
         end = run.steps_before + (0 if run.is_minimization else run.last - run.first)

@@ -50,8 +50,8 @@ class Stream:
         self.grid: list[int] = []
         self.release = (0, 0)
         self.unclaimed: list[str] | None = None
-        """While a rebuilt system is first set up: saved state that no fix has taken back."""
-        self._previous = b""
+        """While a rebuilt system is first set up: the IDs of saved fixes that were not taken back."""
+        self._lists_unused = False
 
     def feed(self, data: bytes) -> None:
         *lines, self._partial = _PADDING.sub(b"", self._partial + data).split(b"\n")
@@ -84,9 +84,9 @@ class Stream:
             return [] if self.halts[-1] in self.muted else [line]
         if banner := _BANNER.search(line):
             self.release = int(banner[2]), _MONTHS.find(banner[1]) // 3 + 1
-        if self.unclaimed is not None and b"Unused restart file" in self._previous and b"fix ID" in line:
-            self.unclaimed.append(line.decode(errors="replace").strip())
-        self._previous = line
+        self._lists_unused = b"Unused restart file" in line or (self._lists_unused and b"fix ID: " in line)
+        if self._lists_unused and self.unclaimed is not None and b"fix ID: " in line:
+            self.unclaimed.append(line.partition(b"fix ID: ")[2].decode(errors="replace").strip())
         if grid := _GRID.search(line):
             self.grid = [int(count) for count in grid.groups()]
         self.timed_out |= b"Wall time limit reached" in line

@@ -22,6 +22,10 @@ class Tripwires:
             voice.set(name, "0")
         voice.set("flag", "0", "atom")
 
+    @property
+    def are_laid(self) -> bool:
+        return bool(self._interval)
+
     def trip(self) -> None:
         if not self._flag.exists():
             self._flag.touch()

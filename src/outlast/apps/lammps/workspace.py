@@ -50,9 +50,10 @@ class Workspace:
             if name in broken:
                 self._session.warn(f"{name} is not as the job left it, and begins anew at the checkpoint")
                 outputs.set_aside(Path(name))
-            self._ledger.cut_back(name, mark.length) if name in self._files.appended else outputs.cut_back(
-                Path(name), mark.length
-            )
+            elif name in self._files.appended:
+                self._ledger.cut_back(name, mark.length)
+            else:
+                outputs.cut_back(Path(name), mark.length)
 
     def begin(self, log: str) -> None:
         self.open_log(log, append=False)

@@ -14,6 +14,7 @@ from outlast.apps.namd.restart_set import COLVARS
 from outlast.apps.namd.trajectories import Extent
 from outlast.apps.session import Session
 
+_MANY_LOOKS = 200
 _ROW = re.compile(rb"(?:ENERGY|TIMING): +(\d+)")
 _WRITING = re.compile(rb"WRITING .* TO RESTART FILE AT STEP (\d+)")
 
@@ -167,9 +168,6 @@ class Simulation:
 
         self._saved_steps, self._unmatched = _steps(stage, step), 0
         self._session.save(fill, steps=self._saved_steps, screen_length=self._screen_at.get(step))
-
-
-_MANY_LOOKS = 200
 
 
 def _steps(stage: Stage, step: int) -> int:
