@@ -25,6 +25,7 @@ QUICK_CORPUS = {
     "flow/in.flow.pois": "exact",
     "rigid/in.rigid.nve": "exact",
     "tersoff/in.tersoff": "exact",
+    "min/in.min.box": "exact",
     "rigid/in.rigid.gravity": "held",
 }
 

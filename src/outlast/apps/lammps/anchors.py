@@ -16,10 +16,6 @@ def is_deform(item: Definition) -> bool:
     return item.words[0] == "fix" and item.style.startswith("deform")
 
 
-def is_shear(item: Definition) -> bool:
-    return is_deform(item) and bool(any(item.box[6:9]) or {"xy", "xz", "yz"} & set(item.arguments))
-
-
 def anchored(item: Definition, box: list[float]) -> Words:
     words = list(item.words)
     if not item.box or item.box[:9] == box[:9]:
@@ -34,7 +30,7 @@ def anchored(item: Definition, box: list[float]) -> Words:
 
 
 def _has_centre(item: Definition) -> bool:
-    return item.words[0] == "fix" and item.style.partition("/")[0] in ("npt", "nph", "nphug")
+    return item.words[0] == "fix" and item.style.startswith(("npt", "nph", "box/relax"))
 
 
 def _face(item: Definition, at: int) -> int | None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Container
 from typing import NamedTuple
 
-from outlast.apps.lammps import anchors, averages, styles
+from outlast.apps.lammps import averages, styles
 from outlast.apps.lammps.options import WAY_OUT
 from outlast.apps.lammps.setup import Definition, Words
 from outlast.apps.lammps.syntax import after, integer
@@ -105,7 +105,7 @@ def is_nearly_exact(item: Definition) -> bool:
     """A restart file holds all that matters of it, but a resume may round otherwise."""
     # Binning in reduced units converts the positions there and back, once on each step that it is asked.
     converts = item.style == "chunk/atom" and after(item.arguments, "units") == "reduced"
-    return converts or anchors.is_shear(item) or (item.words[0] == "fix" and item.style in styles.NEARLY_EXACT)
+    return converts or (item.words[0] == "fix" and item.style in styles.NEARLY_EXACT)
 
 
 def swings(item: Definition) -> bool:

@@ -18,7 +18,10 @@ from outlast.apps.survey import is_accepted
 from outlast.errors import CheckpointError
 
 RESTART = "lammps.restart"
-_BODIES = f"{RESTART}.rigid"
+_AS_A_SET = f"{RESTART}.%"
+"""For a tilted box. From a single file, LAMMPS drops any atom that rounding has put just outside it."""
+_BODIES = ".rigid"
+"""Of a file that `fix rigid` reads only as the next run is set up."""
 _WORTH_IT = 20
 """Work of so many times a checkpoint's cost."""
 _SOME_TIME = 30.0
@@ -58,10 +61,11 @@ class Checkpoints:
         return unsaved >= _WORTH_IT * self._cost and (not step_time or unsaved + steps_ahead * step_time >= interval)
 
     def take(self, run: Run, gate: Gate) -> None:
-        started, voice, restart = time.perf_counter(), self._voice, self._exchange / RESTART
+        started, voice = time.perf_counter(), self._voice
         voice.hush(run.place, was_cut=run.at > run.leg_first)
         self.rebuilder.close_outputs(gate.renewed, run.at)
-        self._write(run, restart)
+        voice.channel.flush()
+        self._write(run, restart := self._exchange / (_AS_A_SET if voice.channel.log.is_tilted else RESTART))
         voice.channel.flush()
         if not restart_file.is_whole(restart):
             raise CheckpointError(f"LAMMPS left {restart} unfinished. Is there room for it?")
@@ -70,8 +74,7 @@ class Checkpoints:
         starts_anew = self._should_start_anew(gate, restart)
 
         def fill(folder: Path) -> State:
-            for name in (RESTART, _BODIES):
-                _link(self._exchange / name, folder / name)
+            _share(self._exchange, folder)
             self._workspace.pump()
             self._workspace.mark()
             return self._state
@@ -84,7 +87,7 @@ class Checkpoints:
             voice.channel.sync()
         else:
             self.rebuilder.renew(gate.renewed, restart, continuing=_is_continuing(run))
-        restart.unlink()
+        _remove(self._exchange)
         self._saved_steps, self._saved_at, self._cost = (
             self._state.steps,
             time.monotonic(),
@@ -125,7 +128,8 @@ class Checkpoints:
             start, stop = run.leg_first if run.start is None else run.start, run.stop or run.leg_last
             self._voice.set("elapsed", str(run.at - run.leg_first))
             self._voice.channel.send(f"run 0 start {start} stop {stop} post no")
-        self._voice.channel.do("write_restart", self._voice.path(restart), *["noinit"] * stores)
+        options = ["noinit"] * stores + ["nfile", "1"] * (restart.name == _AS_A_SET)
+        self._voice.channel.do("write_restart", self._voice.path(restart), *options)
 
     def _should_start_anew(self, gate: Gate, restart: Path) -> bool:
         """Where a resume differs in what is of no consequence, going on takes the same path, and so stays equal to it.
@@ -133,33 +137,40 @@ class Checkpoints:
         That would also drop any state that outlast cannot vouch for, with no failure to excuse it.
         """
         setup = self._state.setup
-        shrinks = bool({"s", "m"} & set(restart_file.boundaries(restart)))
-        inexact = shrinks or "balance" in setup.settings or any(map(care.is_nearly_exact, setup.items.values()))
+        shrinks = bool({"s", "m"} & set(restart_file.boundaries(restart_file.head_of(restart))))
+        inexact = shrinks or restart.name == _AS_A_SET or "balance" in setup.settings
+        inexact = inexact or any(map(care.is_nearly_exact, setup.items.values()))
         return inexact and not gate.waived and not setup.has_strangers
 
     def restore(self, run: Run) -> None:
         folder = self._session.restored
         if self._exchange != self._session.private:
             folder = self._exchange
-            for name in (RESTART, _BODIES):
-                _link(self._session.restored / name, folder / name)
-        if not self.rebuilder.resume(folder / RESTART, run.at, continuing=_is_continuing(run)):
+            _share(self._session.restored, folder)
+        name = RESTART if (folder / RESTART).exists() else _AS_A_SET
+        if not self.rebuilder.resume(folder / name, run.at, continuing=_is_continuing(run)):
             self._session.warn("LAMMPS has another number of ranks than before, so results agree only to rounding")
         self._voice.channel.sync()
         # It is as large as the checkpoint, and may be in memory.
         for each in (folder, self._session.restored):
-            (each / RESTART).unlink(missing_ok=True)
+            _remove(each)
 
 
 def _is_continuing(run: Run) -> bool:
     return run.at > run.leg_first or not run.pre
 
 
-def _link(source: Path, target: Path) -> None:
-    """LAMMPS writes a file in place, so only one that is removed before the next checkpoint can be shared."""
-    if source.name == RESTART:
-        with suppress(OSError):
-            return target.hardlink_to(source)
-    if source.exists():
-        shutil.copy(source, target)
-    return None
+def _share(source: Path, target: Path) -> None:
+    """LAMMPS writes in place, so only a file that is removed before the next checkpoint can be linked."""
+    for path in source.glob(f"{RESTART}*"):
+        if path.suffix != _BODIES:
+            with suppress(OSError):
+                (target / path.name).hardlink_to(path)
+        if not (target / path.name).exists():
+            shutil.copy(path, target)
+
+
+def _remove(folder: Path) -> None:
+    for path in folder.glob(f"{RESTART}*"):
+        if path.suffix != _BODIES:
+            path.unlink()

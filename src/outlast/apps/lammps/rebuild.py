@@ -49,7 +49,7 @@ class Rebuilder:
     def _build(self, restart: Path, step: int, *, continuing: bool, same_ranks: bool, same_process: bool) -> None:
         state, setup = self._state, self._state.setup
         self._restart, self._step, self._continuing, self._lattice = restart, step, continuing, []
-        has_contacts = contacts.renumber(restart, setup.pair_style, same_process=same_process)
+        has_contacts = contacts.renumber(restart_file.head_of(restart), setup.pair_style, same_process=same_process)
         left_out = "pair_style" if has_contacts else ""
         self._issue_all(each for each in setup.before if not (left_out and each.words[0].startswith("pair_")))
         if same_ranks and math.prod(state.grid) > 1:

@@ -16,12 +16,21 @@ def is_restart(path: Path) -> bool:
         return file.read(len(_MAGIC)) == _MAGIC
 
 
-def is_whole(path: Path) -> bool:
-    if not path.is_file() or path.stat().st_size <= 2 * len(_MAGIC) or not is_restart(path):
-        return False
-    with path.open("rb") as file:
-        file.seek(-len(_MAGIC), os.SEEK_END)
-        return file.read() == _MAGIC
+def head_of(name: Path) -> Path:
+    """A name with % stands for a set of files."""
+    return name.with_name(name.name.replace("%", "base"))
+
+
+def is_whole(name: Path) -> bool:
+    """Of a set, only the first part is looked at."""
+    for path in {head_of(name), name.with_name(name.name.replace("%", "0"))}:
+        if not path.is_file() or path.stat().st_size <= len(_MAGIC):
+            return False
+        with path.open("rb") as file:
+            file.seek(-len(_MAGIC), os.SEEK_END)
+            if file.read() != _MAGIC:
+                return False
+    return is_restart(head_of(name))
 
 
 def stamp(path: Path) -> tuple[int, int]:

@@ -14,6 +14,7 @@ LABEL = rb"(?:\s*\d+: |\[[\d,]+\](?:<stdout>:)? ?)"
 _PADDING = re.compile(rb"\x1f+\n?")
 _HALTED = re.compile(rb"Fix halt condition for fix-id (\S+) met on step")
 _GRID = re.compile(rb"(\d+) by (\d+) by (\d+) MPI processor grid")
+_SHAPE = re.compile(rb"(triclinic|orthogonal) box = ")
 _BANNER = re.compile(rb"LAMMPS \(\d+ (\w{3})\w* (\d{4})")
 _MONTHS = b"JanFebMarAprMayJunJulAugSepOctNovDec"
 _Phase = Literal["show", "hide", "preamble", "setup", "header", "row", "yaml", "multi"]
@@ -49,6 +50,7 @@ class Stream:
         self.timed_out = False
         self.grid: list[int] = []
         self.release = (0, 0)
+        self.is_tilted = False
         self.unclaimed: list[str] | None = None
         """While a rebuilt system is first set up: the IDs of saved fixes that were not taken back."""
         self._lists_unused = False
@@ -87,6 +89,8 @@ class Stream:
         self._lists_unused = b"Unused restart file" in line or (self._lists_unused and b"fix ID: " in line)
         if self._lists_unused and self.unclaimed is not None and b"fix ID: " in line:
             self.unclaimed.append(line.partition(b"fix ID: ")[2].decode(errors="replace").strip())
+        if shape := _SHAPE.search(line):
+            self.is_tilted = shape[1] == b"triclinic"
         if grid := _GRID.search(line):
             self.grid = [int(count) for count in grid.groups()]
         self.timed_out |= b"Wall time limit reached" in line
