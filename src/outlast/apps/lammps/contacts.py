@@ -17,7 +17,7 @@ _BEFORE_THE_ATOMS = 1 << 26
 
 
 def renumber(restart: Path, pair_style: Words, *, same_process: bool) -> bool:
-    """Whether the file has any. If so, its pair style must not be issued again, which would be counted."""
+    """Whether the file has any. A hybrid's parts are made twice: from the file, and by `pair_style` again."""
     with restart.open("rb") as source:
         head = source.read(_BEFORE_THE_ATOMS)
         if b"NEIGH_HISTORY_HH" not in head or not (numbers := [int(each) for each in _NAME.findall(head)]):
@@ -25,7 +25,7 @@ def renumber(restart: Path, pair_style: Words, *, same_process: bool) -> bool:
         hybrid = "".join(pair_style[1:2]).startswith("hybrid")
         parts = [word for word in pair_style[2:] if styles.is_known("pair", styles.plain(word))] if hybrid else []
         place = next((at + 1 for at, part in enumerate(parts) if re.match("gran/.*history", part)), 0)
-        shift = 1 + len(parts) if same_process else place - min(numbers)
+        shift = 1 + 2 * len(parts) if same_process else len(parts) + place - min(numbers)
 
         def renamed(match: re.Match[bytes]) -> bytes:
             name = b"NEIGH_HISTORY_HH%d\0" % (int(match[1]) + shift)

@@ -50,8 +50,7 @@ class Rebuilder:
         state, setup = self._state, self._state.setup
         self._restart, self._step, self._continuing, self._lattice = restart, step, continuing, []
         has_contacts = contacts.renumber(restart_file.head_of(restart), setup.pair_style, same_process=same_process)
-        left_out = "pair_style" if has_contacts else ""
-        self._issue_all(each for each in setup.before if not (left_out and each.words[0].startswith("pair_")))
+        self._issue_all(each for each in setup.before if not (has_contacts and each.words[0].startswith("pair_")))
         if same_ranks and math.prod(state.grid) > 1:
             # Left to itself, LAMMPS would choose a grid for the shape that the box has come to.
             self._channel.do("processors", *map(str, state.grid))
@@ -60,7 +59,7 @@ class Rebuilder:
         self._channel.log.unclaimed, self._channel.screen.unclaimed = [], []
         self._channel.do("read_restart", self._voice.path(restart))
         self._define_variables(per_atom=True)
-        self._issue_all(each for each in setup.force.values() if each.words[0] != left_out)
+        self._issue_all(setup.force.values())
         late = [each for each in setup.settings.values() if each.words[0] in _AFTER_THE_FIXES]
         self._issue_all(each for each in setup.settings.values() if each.words[0] not in _AFTER_THE_FIXES)
         box, issued = self._voice.box(), set[str]()
