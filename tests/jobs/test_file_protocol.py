@@ -71,7 +71,9 @@ def save(step, text):
 
 def test_a_save_just_before_a_crash_counts_and_the_latest_wins_over_the_highest(lab):
     taken = 'while [ -e "$OUTLAST_SAVE_DIR/100" ]; do sleep 0.01; done; '
-    first = save(100, "early") + taken + save(50, "late") + "exit 1"
+    # The first exit ends the other rank, which must have saved by then.
+    both = "touch saved-$RANK; until [ -e saved-0 ] && [ -e saved-1 ]; do sleep 0.01; done; "
+    first = save(100, "early") + taken + save(50, "late") + both + "exit 1"
     lab.job(f'if [ -z "${{OUTLAST_RESTORE_STEP+set}}" ]; then {first}; fi; cat "$OUTLAST_RESTORE_DIR/x"', nodes=2)
     assert lab.outlast("run", OUTLAST_RESTORE_STEP="7").out == "late\nlate\n"
 
