@@ -51,6 +51,8 @@ def server(tmp_path_factory):
 
     try:
         until(works, "the S3 server")
+        # A new server pauses after a bucket's first volume, and holds back some writes until it has made the rest.
+        until(lambda: (folder / "log").read_text().count("Created Volume") > 1, "the S3 server's volumes")
         yield ports[0]
     finally:
         weed.kill()
