@@ -4,11 +4,12 @@ import os
 import re
 import subprocess
 import time
+from pathlib import Path
 
 import psutil
 from harness import OUTLAST, job, row, until
 
-ROUNDS = 4
+ROUNDS = 3
 MELT = """units lj
 lattice fcc 0.8442
 region cell block 0 {cells} 0 {cells} 0 {cells}
@@ -21,7 +22,16 @@ neigh_modify delay 0 every 20 check no
 velocity all create 1.44 4711 loop geom
 fix move all nve
 """
-TIMED = MELT.format(cells=20) + "shell date +%s.%N > times\nrun 2000\nshell date +%s.%N >> times\n"
+TIMED = MELT.format(cells=20) + "shell sh tally > before\nrun 2000\nshell sh tally > after\n"
+TALLY = """date +%s%N
+for process in /proc/[0-9]*; do
+    [ "$process/cwd" -ef . ] && read -r name < "$process/comm" && [ "$name" != sh ] || continue
+    for task in "$process"/task/*; do
+        [ "$name" = lmp ] && [ "${task##*/}" = "${process##*/}" ] && role=main || role=other
+        read -r times < "$task/schedstat" && echo "$role $times"
+    done
+done
+"""
 LOOP = (
     MELT.format(cells=3)
     + "variable i loop 10000\nlabel top\nfix drag all viscous $(v_i/1e6)\n"
@@ -31,21 +41,27 @@ COMMAND = ["lmp", "-in", "in.bench", "-screen", "none"]
 
 
 def melt_beside_bare(every):
-    """Side by side, so that both meet the same noise, each with a core to itself for all of its processes."""
+    """Two cores differ by more than the effect, so both runs take turns on one, and the kernel says what each used."""
     with job(COMMAND, checkpoint={"every": every}) as ours, job(COMMAND) as theirs:
-        cores = sorted(os.sched_getaffinity(0))[:2]
-        for turn in range(ROUNDS):
+        pinned = ["taskset", "-c", str(min(os.sched_getaffinity(0)))]
+        for _ in range(ROUNDS):
             started = []
-            for each, command, core in zip(
-                (ours, theirs), ([OUTLAST, "run", "--fresh"], COMMAND), cores[:: (-1) ** turn], strict=True
-            ):
+            for each, command in ((ours, [OUTLAST, "run", "--fresh"]), (theirs, COMMAND)):
                 (each.folder / "in.bench").write_text(TIMED)
-                started.append(
-                    subprocess.Popen(["taskset", "-c", str(core), *command], cwd=each.folder, stderr=subprocess.DEVNULL)
-                )
+                (each.folder / "tally").write_text(TALLY)
+                started.append(subprocess.Popen([*pinned, *command], cwd=each.folder, stderr=subprocess.DEVNULL))
             assert [each.wait() for each in started] == [0, 0]
-            one, other = (float(each.lines("times")[1]) - float(each.lines("times")[0]) for each in (ours, theirs))
-            yield one / other - 1
+            yield time_on_a_core_of_its_own(ours) / time_on_a_core_of_its_own(theirs) - 1
+
+
+def time_on_a_core_of_its_own(run):
+    """All that its processes computed, plus the time in which LAMMPS stood idle."""
+    (began, *before), (ended, *after) = (run.lines(name) for name in ("before", "after"))
+    total = int(ended) - int(began)
+    for sign, lines in ((-1, before), (1, after)):
+        for role, running, queued, _ in map(str.split, lines):
+            total += sign * (-int(queued) if role == "main" else int(running))
+    return total
 
 
 def long_loop():
@@ -82,15 +98,15 @@ def large_restart():
 
 def _status(process):
     try:
-        with open(f"/proc/{process.pid}/status") as file:  # noqa: PTH123
-            return file.read()
+        return Path(f"/proc/{process.pid}/status").read_text()
     except OSError:
         return ""
 
 
 if __name__ == "__main__":
     os.environ |= {"OMP_NUM_THREADS": "1", "OMPI_MCA_ess_singleton_isolated": "1"}
-    row("32,000-atom melt, supervised", list(melt_beside_bare("never")), 1, "%", 100)
-    row("The same, with a checkpoint every 10 s", list(melt_beside_bare("10s")), 3, "%", 100)
     long_loop()
     large_restart()
+    row("32,000-atom melt, supervised", list(melt_beside_bare("never")), 1, "%", 100)
+    # It has half of the core, so 20 s pass while it computes for 10.
+    row("The same, with a checkpoint every 10 s", list(melt_beside_bare("20s")), 3, "%", 100)

@@ -6,7 +6,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -36,6 +36,25 @@ def replacing(path: Path, *, mode: int = 0o666, sync: bool = True) -> Iterator[B
 def write(path: Path, data: bytes, *, mode: int = 0o666, sync: bool = True) -> None:
     with replacing(path, mode=mode, sync=sync) as file:
         file.write(data)
+
+
+def copy(source: Path | BinaryIO, target: Path, *, sync: bool = True) -> None:
+    """As `write` does it. An open source is copied from its start, and stays open."""
+    import shutil
+
+    with source.open("rb") if isinstance(source, Path) else nullcontext(source) as old:
+        old.seek(0)
+        with replacing(target, sync=sync) as new:
+            shutil.copyfileobj(old, new)
+
+
+def stamp(path: Path) -> tuple[int, int] | None:
+    """Size and time of the last write, or None if there is no such file."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return (found.st_size, found.st_mtime_ns) if stat.S_ISREG(found.st_mode) else None
 
 
 def sync_directory(path: Path) -> None:

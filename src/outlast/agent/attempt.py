@@ -61,7 +61,7 @@ class Attempt:
         self._restore_error: str | None = None
         self._vault_error: str | None = None
         self._started = self._fenced = self.closing = False
-        self._lease = self._started_at = 0.0
+        self._phase, self._lease, self._started_at = Phase.PREPARE, 0.0, 0.0
         self._pulse, self._pulse_at = Pulse(), 0.0
         self._preparing = spawn(self._prepare(), changed)
         self._cleaning: asyncio.Task[None] | None = None
@@ -84,12 +84,22 @@ class Attempt:
         if self._member.gate_is_stuck:
             return 0.001
         uses_files = any(not desk.connected and desk.checkpointing for desk in self._member.desks)
-        return 0.02 if uses_files and self._member.call.wanted else 0.1 if uses_files else _PULSE_INTERVAL
+        return 0.02 if uses_files and self._member.call.wanted else 0.1 if uses_files else self._pulse_interval
+
+    @property
+    def _pulse_interval(self) -> float:
+        """Up to a heartbeat once the attempt has settled in, as every look takes time from the job."""
+        lead = self._assignment.leadership
+        if not self._started or self._member.call.wanted or self._phase != Phase.RUN:
+            return _PULSE_INTERVAL
+        every = lead.interval if lead and isinstance(lead.interval, float) else float("inf")
+        return max(_PULSE_INTERVAL, min(self.leader_link.beat, every / 10, (time.monotonic() - self._started_at) / 8))
 
     def advance(self, order: Order, controller_confirmed_at: float) -> AttemptReport:
         now = time.monotonic()
         if order.serial != self.serial:
             order = Order()
+        self._phase = order.phase
         if not self.closing:
             self._renew_lease(controller_confirmed_at, now)
         if self.closing or self._fenced or order.phase == Phase.CLOSE:
@@ -157,7 +167,7 @@ class Attempt:
         if order.phase <= Phase.SAVE:
             self._send_save_signal(member.call)
         done = order.phase >= Phase.HALT and len(gone) == len(self._workers)
-        if now >= self._pulse_at + _PULSE_INTERVAL * 0.9 or done or self._pulse.step in (0, None):
+        if now >= self._pulse_at + self._pulse_interval * 0.9 or done or self._pulse.step in (0, None):
             self._take_pulse(now, urgent=done)
         self.leader_link.send(member.standing(self._pulse, now, done=done))
         if self._leader and self._team:

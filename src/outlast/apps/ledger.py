@@ -76,7 +76,7 @@ class Ledger:
             try:
                 os.link(name, backup)
             except OSError:
-                _copy(name, backup)
+                disk.copy(Path(name), Path(backup))
 
     def move(self, source: str, target: str, *, kept: bool = False) -> None:
         self._write("keep" if kept else "move", source, target)
@@ -175,10 +175,5 @@ def _move(source: str, target: str) -> None:
     try:
         Path(source).replace(target)
     except OSError:
-        _copy(source, target)
+        disk.copy(Path(source), Path(target))
         Path(source).unlink()
-
-
-def _copy(source: str, target: str) -> None:
-    with Path(source).open("rb") as old, disk.replacing(Path(target)) as new:
-        shutil.copyfileobj(old, new)

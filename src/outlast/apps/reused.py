@@ -16,8 +16,7 @@ _MOST = 1000
 
 
 def stamps(names: Iterable[str]) -> dict[str, tuple[int, int]]:
-    found = ((name, Path(name).stat()) for name in sorted(names)[:_MOST] if Path(name).is_file())
-    return {name: (each.st_size, each.st_mtime_ns) for name, each in found}
+    return {name: stamp for name in sorted(names)[:_MOST] if (stamp := disk.stamp(Path(name)))}
 
 
 def hide(wrote: dict[str, tuple[int, int]], folder: Path) -> None:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from outlast.apps.session import Session
 
 TITLES = {"lammps": "LAMMPS", "gromacs": "GROMACS", "namd": "NAMD"}
+WAY_OUT = "Set app to generic: outlast then restarts the command as it is, and checkpoint.files protects what it saves"
 
 
 class Finding(NamedTuple):
@@ -22,6 +23,8 @@ class Finding(NamedTuple):
     place: str
     message: str
     holds: bool = False
+    is_unknown: bool = False
+    """It is about something that outlast has never heard of."""
 
     def __str__(self) -> str:
         return f"{self.place}: {self.message}"

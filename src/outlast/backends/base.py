@@ -64,7 +64,8 @@ class Backend(Protocol):
     RefusedError means that asking again cannot help. Any other error means "cannot tell".
     """
 
-    poll_interval: float
+    poll_intervals: tuple[float, float]
+    """Between looks: just after a change, and when all has long been the same."""
     elastic: bool
     """Whether an allocation can be amended: excluded machines are then ended, and others added up to `count`."""
 

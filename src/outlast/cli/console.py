@@ -24,7 +24,8 @@ from outlast.journal.events import Event
 from outlast.units import format_duration, plural
 
 _STDOUT, _STDERR = 1, 2
-_POLL = 0.05
+_POLLS = (0.05, 1.0)
+"""Between looks at the logs: just after output on a terminal, and at the longest."""
 _PLAIN_PROGRESS_INTERVAL = 60.0
 
 
@@ -40,6 +41,7 @@ class Console:
         self._saved_offsets: dict[str, int] = {}
         self._told_of: object = None
         self._told_at = -float("inf")
+        self._stirred_at = time.monotonic()
 
     def __enter__(self) -> Self:
         self._thread.start()
@@ -76,7 +78,7 @@ class Console:
         saved_at = 0.0
         while True:
             try:
-                message = self._messages.get(timeout=_POLL)
+                message = self._messages.get(timeout=self._patience())
             except queue.Empty:
                 message = ""
             # The job's last words come before what outlast has to say about them.
@@ -91,6 +93,10 @@ class Console:
                 self._draw("")
                 self._write(_STDERR, b"\n" * self._mid_line + message.encode(errors="replace"))
             self._draw("" if self._mid_line else self._line)
+
+    def _patience(self) -> float:
+        """Output is awaited less eagerly the longer there is none. Into a file, it need not keep up with an eye."""
+        return min(_POLLS[1], max(_POLLS[0], (time.monotonic() - self._stirred_at) / 8))
 
     def _relay(self, *, final: bool) -> None:
         if self._first_attempt is None:
@@ -123,6 +129,8 @@ class Console:
             self._drawn = line
 
     def _write(self, descriptor: int, data: bytes) -> None:
+        if self._terminal:
+            self._stirred_at = time.monotonic()
         if descriptor == _STDERR or (self._terminal and os.isatty(descriptor)):
             self._mid_line = not data.endswith(b"\n")
         with suppress(OSError):

@@ -38,9 +38,7 @@ def drill(arguments: JobArguments, patterns: tuple[str, ...], as_json: bool) -> 
     if mistakes:
         raise UsageError("\n".join(mistakes))
 
-    spec, survey = simulation.surveyed(spec, None)
-    for finding in survey.findings if survey else ():
-        say(f"Warning: {finding}.")
+    spec = simulation.readied(spec, None, say)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     root = Path(tempfile.mkdtemp(prefix="outlast-drill-"))
     try:

@@ -80,7 +80,7 @@ def resume(names: tuple[str, ...], foreground: bool) -> int:
                 spec = job.state.spec
                 if job.state.outcome != "finished":
                     _require_no_obstacles(spec)
-                    spec = _surveyed(spec, directory, console)
+                    spec = simulation.readied(spec, directory, console.say)
                 lifecycle.begin(job, spec)
                 code = _drive(job, console, relaying=True) if foreground else None
             worst = max(worst, _detach(job, console) if code is None else code)
@@ -103,19 +103,12 @@ def _require_no_obstacles(spec: Spec) -> None:
         raise UsageError("\n".join(obstacles))
 
 
-def _surveyed(spec: Spec, directory: JobDirectory | None, console: Console) -> Spec:
-    spec, survey = simulation.surveyed(spec, directory)
-    for finding in survey.findings if survey else ():
-        console.say(f"Warning: {finding}.")
-    return spec
-
-
 @contextmanager
 def _take(arguments: JobArguments, console: Console) -> Iterator[HeldJob]:
     spec, directory = arguments.spec, arguments.directory
     _require_no_obstacles(spec)
     directory.require_own()
-    spec = _surveyed(spec, None if arguments.fresh else directory, console)
+    spec = simulation.readied(spec, None if arguments.fresh else directory, console.say)
     start = (
         StartingPoint.parse(arguments.start_from, directory, spec, fresh=arguments.fresh)
         if arguments.start_from is not None

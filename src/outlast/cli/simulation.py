@@ -3,7 +3,7 @@
 import os
 import stat
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,6 +12,7 @@ from outlast import disk
 from outlast.apps import inputs
 from outlast.apps.survey import Survey, survey
 from outlast.control import job as jobs
+from outlast.control.state import State
 from outlast.errors import UsageError
 from outlast.journal.directory import JobDirectory
 from outlast.spec import programs
@@ -33,13 +34,29 @@ def with_standard_input(command: Sequence[str], named: str | None = None) -> lis
     return list(command)
 
 
-def surveyed(spec: Spec, directory: JobDirectory | None) -> tuple[Spec, Survey | None]:
-    """The settings with the inputs' digests. `directory` is of a job that is to be continued, if there is one."""
+def readied(spec: Spec, directory: JobDirectory | None, say: Callable[[str], None]) -> Spec:
+    """For a job that is about to run: `surveyed`, with what it finds told. A long script is slow to go through."""
+    state = jobs.read(directory)[0] if directory and directory.exists() else None
+    if state and state.marks and _reads_the_same(state.spec, spec):
+        return replace(spec, inputs=state.spec.inputs)
+    spec, found = surveyed(spec, state)
+    for finding in found.findings if found else ():
+        say(f"Warning: {finding}.")
+    return spec
+
+
+def _reads_the_same(was: Spec, spec: Spec) -> bool:
+    before, now = ((each.command, each.app, each.workdir, each.checkpoint.accept_loss) for each in (was, spec))
+    files = ((Path(spec.workdir, name), digest) for name, digest in was.inputs.items() if not name.startswith("-"))
+    return before == now and bool(was.inputs) and all(inputs.digest(path) == digest for path, digest in files)
+
+
+def surveyed(spec: Spec, state: State | None) -> tuple[Spec, Survey | None]:
+    """The settings with the inputs' digests. `state` is of a job that is to be continued, if there is one."""
     if not (found := survey(spec)):
         return replace(spec, inputs={}), None
-    if not directory or not directory.exists():
+    if not state:
         return replace(spec, inputs=found.inputs), found
-    state, _ = jobs.read(directory)
     names = inputs.changed(state.spec.inputs, found.inputs, spec.checkpoint.accept_changes)
     if names and state.outcome == "finished":
         raise UsageError(f"{names[0]} has changed since {spec.name} finished. To run it anew, add --fresh.")

@@ -15,6 +15,8 @@ from outlast.wire.control import Address, Order, Report
 from outlast.wire.link import Link, beat_for, wait_for
 from outlast.wire.requests import Control
 
+_LONGEST_RETRY = 30.0
+
 
 class Agents:
     def __init__(self, client: ssl.SSLContext, epoch: int, timeout: float, changed: Callable[[], None]) -> None:
@@ -69,7 +71,7 @@ class Agents:
 
 
 class Provider:
-    """Makes the back end's calls one at a time, off the main loop, and polls it in between."""
+    """Makes the back end's calls one at a time, off the main loop, and polls it in between, ever less often."""
 
     def __init__(self, backend: Backend, changed: Callable[[], None]) -> None:
         self._backend, self._changed = backend, changed
@@ -79,18 +81,20 @@ class Provider:
         self.scratch_discarded = False
         self._name: str | None = None
         self._call: Call | None = None
-        self._wake = asyncio.Event()
+        self._wake, self._stirred_at = asyncio.Event(), time.monotonic()
 
     def want(self, name: str | None, call: Call | None) -> None:
         if (name, call) != (self._name, self._call):
             self._name, self._call = name, call
-            self._wake.set()
+            self.look_now()
 
     def look_now(self) -> None:
+        self._stirred_at = time.monotonic()
         self._wake.set()
 
     async def run(self) -> None:
         """Raises RefusedError if even looking or giving back is refused: nothing can be done from here then."""
+        shortest, longest = self._backend.poll_intervals
         failures = 0
         with ThreadPoolExecutor(1) as thread:
             while True:
@@ -103,11 +107,12 @@ class Provider:
                 except OSError as error:
                     failures, self.trouble = failures + 1, explain(error)
                 if call or before != (self.allocation, self.trouble):
-                    self._call = None
+                    self._call, self._stirred_at = None, time.monotonic()
                     self._changed()
                 if failures:
-                    await asyncio.sleep(min(30.0, self._backend.poll_interval * 2 ** min(failures, 10)))
-                await wait_for(self._wake, self._backend.poll_interval)
+                    await asyncio.sleep(min(_LONGEST_RETRY, shortest * 2 ** min(failures, 12)))
+                calm_for = time.monotonic() - self._stirred_at
+                await wait_for(self._wake, min(longest, max(shortest, calm_for / 8)))
 
     def _act(self, name: str | None, call: Call | None) -> Allocation | None:
         if isinstance(call, Request):

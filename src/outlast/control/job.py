@@ -82,6 +82,7 @@ class HeldJob:
                 f"{error}. Watch it with `outlast status {directory.handle}`, or stop it with `outlast suspend`."
             ) from None
         self._state: State | None = None
+        self.recorded_at = 0.0
 
     def load(self) -> None:
         follows = log.position(self.directory.journal).epoch
@@ -99,7 +100,7 @@ class HeldJob:
 
     def record(self, events: Iterable[Event]) -> None:
         for entry in self._writer.append(events, time.time()):
-            self._state = apply(self._state, entry.event, entry.time)
+            self._state, self.recorded_at = apply(self._state, entry.event, entry.time), entry.time
             self.audience.event(entry.event, self._state)
 
     def announce(self) -> None:

@@ -26,7 +26,8 @@ from outlast.spec.model import Spec
 from outlast.wire import tls
 from outlast.wire.link import wait_for
 
-_TICK = 0.1
+_TICK, _CALM_TICK = 0.1, 1.0
+_CALM_AFTER = 2.0
 _RATE_WINDOW = 240
 
 
@@ -95,8 +96,9 @@ class Controller:
                     job.publish(live)
                     published = job.seq, live
                 job.audience.progress(job.state, live)
+                calm = time.time() > job.recorded_at + _CALM_AFTER and not missing
                 if not job.state.outcome:
-                    await wait_for(wake, min(_TICK, timeout / 8))
+                    await wait_for(wake, min(_CALM_TICK if calm else _TICK, timeout / 8))
         finally:
             agents.close()
             providing.cancel()

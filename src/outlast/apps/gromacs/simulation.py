@@ -3,7 +3,6 @@
 import glob
 import math
 import os
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -61,7 +60,7 @@ class Simulation:
 
     def restore(self) -> None:
         for number, folder in enumerate(self._folders):
-            _copy(self._session.restored / self._name(number), folder / RESUME_CPT)
+            disk.copy(self._session.restored / self._name(number), folder / RESUME_CPT)
         listed = [(folder, each) for folder in self._folders for each in cpt.outputs_in(folder / RESUME_CPT)]
         broken = [os.path.normpath(folder / each.name) for folder, each in listed if not each.is_intact(folder)]
         for name in broken if self._state.appends else ():
@@ -77,7 +76,7 @@ class Simulation:
     def adopt(self, paths: list[Path]) -> None:
         """The user's own checkpoint, which mdrun is about to write over."""
         for path, folder in zip(paths, self._folders, strict=True):
-            _copy(path, folder / RESUME_CPT)
+            disk.copy(path, folder / RESUME_CPT)
         self._at_launch = self._signatures()
         self._take_new(has_ended=True)
 
@@ -221,7 +220,7 @@ class Simulation:
             for file, folder in (
                 zip(files, self._folders, strict=True) if has_ended and steps == self._state.steps else ()
             ):
-                _copy_open(file, folder / RESUME_CPT)
+                disk.copy(file, folder / RESUME_CPT)
 
     def _has_settled(self, steps: list[int], *, has_ended: bool) -> bool:
         if len(set(steps)) == 1:
@@ -232,7 +231,7 @@ class Simulation:
     def _hand_in(self, files: list[BinaryIO], steps: list[int]) -> None:
         def fill(folder: Path) -> State:
             for number, file in enumerate(files):
-                _copy_open(file, folder / self._name(number), sync=False)
+                disk.copy(file, folder / self._name(number), sync=False)
             return self._state
 
         now, self._uneven_since = time.monotonic(), None
@@ -242,14 +241,3 @@ class Simulation:
 
     def _name(self, number: int) -> str:
         return "state.cpt" if len(self._folders) == 1 else f"state-{number}.cpt"
-
-
-def _copy(source: Path, target: Path) -> None:
-    with source.open("rb") as file:
-        _copy_open(file, target)
-
-
-def _copy_open(source: BinaryIO, target: Path, *, sync: bool = True) -> None:
-    source.seek(0)
-    with disk.replacing(target, sync=sync) as file:
-        shutil.copyfileobj(source, file)

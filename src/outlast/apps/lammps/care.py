@@ -5,10 +5,9 @@ from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from outlast.apps.lammps import averages, styles
-from outlast.apps.lammps.options import WAY_OUT
 from outlast.apps.lammps.setup import Definition, Words
 from outlast.apps.lammps.syntax import after, integer
-from outlast.apps.survey import Finding
+from outlast.apps.survey import WAY_OUT, Finding
 from outlast.errors import UsageError
 
 
@@ -65,12 +64,12 @@ def remark(new: Definition) -> Finding | None:
     kind = name.removesuffix("_style")
     unsure = "If it has state that a restart file lacks, a resume loses that: try `outlast drill`"
     if name not in styles.COMMANDS:
-        return Finding(new.place, f"outlast does not know the command {name}. {unsure}")
+        return Finding(new.place, f"outlast does not know the command {name}. {unsure}", is_unknown=True)
     if name in ("fix", "compute") or (name in styles.FORCE_FIELD and kind != name):
         parts = [word for word in new.words[2:] if re.fullmatch(r"[a-z]\w*/[\w/]+", word)] * ("hybrid" in style)
         for each in [style, *map(styles.plain, parts)]:
             if each and not styles.is_known(kind, each):
-                return Finding(new.place, f"outlast does not know {kind} style {each}. {unsure}")
+                return Finding(new.place, f"outlast does not know {kind} style {each}. {unsure}", is_unknown=True)
     if (name == "fix" and style == "tune/kspace") or (
         "balance" in (name, style) and after(new.words, "weight") == "time"
     ):

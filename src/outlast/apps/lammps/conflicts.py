@@ -1,6 +1,7 @@
 """Definitions that come through a checkpoint by themselves, but not together. No I/O."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from outlast.apps.lammps import care, files, styles
 from outlast.apps.lammps.setup import Definition, Setup
@@ -10,28 +11,38 @@ _THERMOSTATS = ("nvt", "npt", "nph", "temp/berendsen", "temp/rescale", "temp/csv
 _INSERTING = ("deposit", "gcmc", "pour", "append/atoms")
 
 
-def among(setup: Setup) -> Iterator[tuple[Definition, str]]:
-    """Each fix that is in trouble, and what the trouble is."""
+class Conflict(NamedTuple):
+    fix: Definition
+    trouble: str
+    by_setup: bool = False
+    """It comes of setting a run up, so a checkpoint is harmless where a run begins anyway."""
+
+
+def among(setup: Setup) -> Iterator[Conflict]:
     fixes = list(setup.of_kind("fix"))
     unbonded = {each.id for each in setup.settings.values() if each.words[0] == "delete_bonds"}
     for at, fix in enumerate(fixes):
         earlier, group = fixes[:at], "".join(fix.words[2:3])
         # To give a wall its phase back, the step has to be set back, which some fixes forbid.
         if care.swings(fix) and any(each.style.startswith(styles.FORBID_A_RESET) for each in earlier):
-            yield fix, "has the phase of its wiggle, which no restart file holds"
+            yield Conflict(fix, "has the phase of its wiggle, which no restart file holds")
         if fix.style in ("shake", "rattle") and unbonded and ({group, "all"} & unbonded or group == "all"):
-            yield fix, "would take up bonds that delete_bonds has turned off"
+            yield Conflict(fix, "would take up bonds that delete_bonds has turned off")
         if "infile" in fix.arguments and any("infile" in each.arguments for each in earlier):
-            yield fix, "would save its bodies to the same file as another"
+            yield Conflict(fix, "would save its bodies to the same file as another")
         if (
             (target := files.written_by(fix))
             and files.is_ordinary(target[0])
             and target in map(files.written_by, earlier)
         ):
-            yield fix, "shares its file with another, and their rows would fall out of order"
+            yield Conflict(fix, "shares its file with another, and their rows would fall out of order")
         if fix.style.startswith(_THERMOSTATS) and (compute := _miscounted(fix, fixes, setup)):
             advice = f"`compute_modify {compute} dynamic/dof yes` would count them all along"
-            yield fix, f"counts its atoms only as a run begins, and a checkpoint would count them anew ({advice})"
+            yield Conflict(
+                fix,
+                f"counts its atoms only as a run begins, and a checkpoint would count them anew ({advice})",
+                by_setup=True,
+            )
 
 
 def _miscounted(bath: Definition, fixes: list[Definition], setup: Setup) -> str | None:

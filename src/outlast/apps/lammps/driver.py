@@ -258,7 +258,7 @@ class Driver:
 
     def _tell(self, new: Definition) -> None:
         finding = care.remark(new)
-        self._state.setup.has_strangers |= finding is not None and "does not know" in finding.message
+        self._state.setup.has_strangers |= finding is not None and finding.is_unknown
         if finding and str(finding) not in self._state.told:
             self._state.told.add(str(finding))
             self._session.warn(str(finding))

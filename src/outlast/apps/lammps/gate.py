@@ -17,6 +17,7 @@ class Obstacle(NamedTuple):
     what: str
     name: str
     """To list in checkpoint.accept_loss."""
+    is_interval: bool = False
 
     def __str__(self) -> str:
         return f"{self.place}: {self.what}"
@@ -41,9 +42,9 @@ class Gate:
             if (needed := care.needed_by(item, context)) != _NO_CARE:
                 self._consider(item, needed)
         self._mind_random_numbers(state)
-        for fix, trouble in conflicts.among(setup):
+        for fix, trouble, by_setup in conflicts.among(setup):
             obstacle = Obstacle(fix.place, f"fix {fix.id} ({fix.style}) {trouble}", fix.id)
-            self.add(obstacle, fix.style, fresh=fix.ran_to is None or "counts its atoms" in trouble)
+            self.add(obstacle, fix.style, fresh=fix.ran_to is None or by_setup)
         for name, (place, what) in setup.lasting.items():
             self.add(Obstacle(place, what, name))
         for setting in setup.settings.values():
@@ -101,7 +102,7 @@ class Gate:
             what = f"{title} has {needed.loses}, which no restart file holds"
             self.add(Obstacle(item.place, what, item.id), item.style, fresh=fresh and not item.regrouped)
             return
-        obstacle = Obstacle(item.place, f"{title} is always in the middle of an interval", item.id)
+        obstacle = Obstacle(item.place, f"{title} is always in the middle of an interval", item.id, is_interval=True)
         if (needed.window or needed.refreshed_every) and is_accepted(self._accepted, item.id, item.style):
             self.waived.append(obstacle._replace(what=f"{title} may be in the middle of an interval"))
             return

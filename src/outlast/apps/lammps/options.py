@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from outlast.apps.survey import WAY_OUT
 from outlast.errors import UsageError
 
-WAY_OUT = "Set app to generic: outlast then restarts the command as it is, and checkpoint.files protects what it saves"
 _TAKEN = {"-in": "script", "-i": "script", "-log": "log", "-l": "log", "-screen": "screen", "-sc": "screen"}
 _TAKEN |= {"-echo": "echo", "-e": "echo"}
 _REFUSED = {

@@ -59,7 +59,7 @@ class Rehearsal:
         found = []
         for obstacle, steps in self._stretches.items():
             total = self.total_steps
-            if "interval" in obstacle.what and total and steps * 10 < total:
+            if obstacle.is_interval and total and steps * 10 < total:
                 continue
             if steps >= _A_LONG_RUN or not self._knows_lengths:
                 cost = "while it is in use, so a failure repeats all of that"

@@ -1,12 +1,14 @@
 """What outlast knows of LAMMPS's commands and styles. A name that is not here gets a warning."""
 
 import re
+from functools import cache
 
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+@cache
 def plain(style: str) -> str:
     """Without the suffix of an accelerated variant."""
     return re.sub(r"/(omp|opt|gpu|intel|kk(/host|/device)?)$", "", style)

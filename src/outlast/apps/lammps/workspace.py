@@ -31,7 +31,7 @@ class Workspace:
         self._made = 0
         self._screen = screen if screen != "none" else None
         self._open: dict[str, int] = {}
-        self._seen: dict[str, tuple[int, int]] = {}
+        self._seen: dict[str, tuple[int, int] | None] = {}
         self._shell_ran_at: float | None = None
 
     def resume(self) -> None:
@@ -123,7 +123,7 @@ class Workspace:
     def ran_shell(self) -> None:
         """What the script itself changes is no input."""
         for name in list(self._files.inputs):
-            if name in self._seen and self._seen[name] != _stamp(name):
+            if name in self._seen and self._seen[name] != disk.stamp(Path(name)):
                 del self._files.inputs[name]
                 self._files.written.add(name)
 
@@ -194,13 +194,5 @@ class Workspace:
         return self._open[name]
 
     def _digest(self, name: str) -> str:
-        self._seen[name] = _stamp(name)
+        self._seen[name] = disk.stamp(Path(name))
         return inputs.digest(Path(name))
-
-
-def _stamp(name: str) -> tuple[int, int]:
-    try:
-        found = Path(name).stat()
-    except OSError:
-        return 0, 0
-    return found.st_size, found.st_mtime_ns

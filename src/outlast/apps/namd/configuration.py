@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from outlast.apps import inputs
-from outlast.apps.survey import Finding, Survey, is_accepted
+from outlast.apps.survey import WAY_OUT, Finding, Survey, is_accepted
 from outlast.errors import UsageError
 
-_WAY_OUT = "Set app to generic: outlast then restarts the command as it is, and checkpoint.files protects what it saves"
 _NAMES_A_FILE = ("++nodelist", "+stdout", "++runscript", "++remote-shell")
 INPUT_KEYWORDS = {
     *("source", "cv", "structure", "coordinates", "parameters", "parmfile", "ambercoor", "grotopfile", "grocoorfile"),
@@ -47,7 +46,7 @@ def parse(arguments: Sequence[str], home: Path) -> CommandLine:
     while rest:
         word = rest.pop(0)
         if word in ("+replicas", "+partitions", "--tclmain") or word.startswith("+replicas"):
-            raise UsageError(f"outlast cannot drive NAMD with {word}: its scripts are in charge of the run. {_WAY_OUT}")
+            raise UsageError(f"outlast cannot drive NAMD with {word}: its scripts are in charge of the run. {WAY_OUT}")
         if word.startswith("--") and rest:
             value = rest.pop(0)
             found.sources.append((word[2:], value))
@@ -73,7 +72,7 @@ def survey(line: CommandLine, home: Path, accepted: tuple[str, ...]) -> Survey:
     folder, is_straight = Path(line.files[-1]).parent, True
     for place, text in _lines(line.files, folder, home, read, values):
         if re.search(r"\breplica(Send|Recv|Barrier|Eval|Atom)", text):
-            raise UsageError(f"{place}: outlast cannot drive replicas. {_WAY_OUT}")
+            raise UsageError(f"{place}: outlast cannot drive replicas. {WAY_OUT}")
         if held := _HOLDING.search(text):
             found.findings.append(finding(place, (held[1] or held[2]).lower(), accepted))
         if re.search(r"\b(rand\(|exec\s)|\bopen\s+\S+\s+\"?a", text):

@@ -121,8 +121,7 @@ class Simulation:
             if target.exists() and not wishes.numbered:
                 target.replace(f"{target}.old")
             try:
-                with path.open("rb") as source, disk.replacing(target, sync=False) as file:
-                    shutil.copyfileobj(source, file)
+                disk.copy(path, target, sync=False)
             except FileNotFoundError:
                 return
         if state := restart_set.colvars_state(self._folder, step):
