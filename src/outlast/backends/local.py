@@ -53,7 +53,7 @@ def default_scratch() -> Path:
 
 
 class LocalBackend:
-    poll_intervals = (0.02, 2.0)
+    poll_intervals = (0.02, 5.0)
     elastic = True
 
     def __init__(self, site: Site) -> None:

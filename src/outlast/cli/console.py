@@ -24,7 +24,7 @@ from outlast.journal.events import Event
 from outlast.units import format_duration, plural
 
 _STDOUT, _STDERR = 1, 2
-_POLLS = (0.05, 1.0)
+_POLLS = (0.05, 2.0)
 """Between looks at the logs: just after output on a terminal, and at the longest."""
 _PLAIN_PROGRESS_INTERVAL = 60.0
 

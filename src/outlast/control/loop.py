@@ -26,7 +26,7 @@ from outlast.spec.model import Spec
 from outlast.wire import tls
 from outlast.wire.link import wait_for
 
-_TICK, _CALM_TICK = 0.1, 1.0
+_TICK, _CALM_TICK = 0.1, 2.0
 _CALM_AFTER = 2.0
 _RATE_WINDOW = 240
 

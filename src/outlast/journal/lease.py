@@ -17,7 +17,7 @@ from outlast import disk
 from outlast.errors import JobHeldError
 from outlast.processes import Process
 
-RENEW_INTERVAL = 1.0
+RENEW_INTERVAL = 1.5
 TAKEOVER_SILENCE = 120.0
 """Longer than NFS caches a file's attributes."""
 

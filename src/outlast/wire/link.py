@@ -29,7 +29,7 @@ class _Frame(Struct, array_like=True):
 
 
 def beat_for(heartbeat_timeout: float) -> float:
-    return min(1.0, heartbeat_timeout / 8)
+    return min(2.0, heartbeat_timeout / 8)
 
 
 async def read_message(reader: asyncio.StreamReader, kind: Any) -> Any:

@@ -12,7 +12,7 @@ from outlast.apps.lammps import syntax
 from outlast.apps.lammps.parts import Part
 from outlast.apps.lammps.transcript import LABEL, MARK, PADDING, Cue, Stream
 
-_TICK = 0.25
+_TICK = 0.5
 _MOST_UNANSWERED = 500
 _SEPARATOR = "\x04"
 DIRECTLY = "append /dev/stdout screen no"
