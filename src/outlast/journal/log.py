@@ -46,26 +46,65 @@ def position(folder: Path) -> Position:
 
 def read(folder: Path) -> Iterator[Entry]:
     """Takes no lock, and may be called while a controller writes."""
+    return (entry for entry, _, _ in _read(folder))
+
+
+def read_after(folder: Path, known: Position) -> Iterator[Entry] | None:
+    """What one writer has added since it was there. None if another has come since, and all has to be read again."""
+    end = position(folder)
+    if end.epoch != known.epoch or end.size < known.size:
+        return None
+    return (entry for entry, _ in _entries(_segment(folder, end.epoch), known.size))
+
+
+class Follower:
+    """Reads each entry once while the same controller writes, and otherwise starts again from the first."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._epoch, self._offset, self._last_line = folder, 0, 0, b""
+
+    def news(self) -> Iterator[Entry]:
+        if self._is_where_it_was():
+            rest = _entries(_segment(self._folder, self._epoch), self._offset)
+            lines: Iterator[tuple[Entry, bytes, int]] = ((entry, line, self._epoch) for entry, line in rest)
+        else:
+            lines, self._epoch = _read(self._folder), 0
+        for entry, line, epoch in lines:
+            self._offset = len(line) + (self._offset if epoch == self._epoch else 0)
+            self._epoch, self._last_line = epoch, line
+            yield entry
+
+    def _is_where_it_was(self) -> bool:
+        """The bytes are compared, as the job may have been deleted and another made in its place."""
+        if not self._epoch or _epochs(self._folder)[-1:] != [self._epoch]:
+            return False
+        with _segment(self._folder, self._epoch).open("rb") as file:
+            file.seek(self._offset - len(self._last_line))
+            return file.read(len(self._last_line)) == self._last_line
+
+
+def _read(folder: Path) -> Iterator[tuple[Entry, bytes, int]]:
+    """With each entry, its line and its segment's epoch."""
     chain: list[tuple[int, int | None]] = []
     epochs, end = _epochs(folder), None
     epoch = epochs[-1] if epochs else 0
     while epoch:
-        first = next(_entries(_segment(folder, epoch)), None)
+        first, _ = next(_entries(_segment(folder, epoch)), (None, b""))
         if first is None or first.follows is None or first.follows >= epoch:
             raise _damaged(_segment(folder, epoch), 1)
         chain.append((epoch, end))
         epoch, end = first.follows, first.seq
     expected = 1
     for epoch, end in reversed(chain):
-        line = 0
-        for line, entry in enumerate(_entries(_segment(folder, epoch)), 1):
+        number = 0
+        for number, (entry, line) in enumerate(_entries(_segment(folder, epoch)), 1):
             if entry.seq != expected:
-                raise _damaged(_segment(folder, epoch), line)
-            yield entry
+                raise _damaged(_segment(folder, epoch), number)
+            yield entry, line, epoch
             if (expected := expected + 1) == end:
                 break
         if end not in (None, expected):
-            raise _damaged(_segment(folder, epoch), line + 1)
+            raise _damaged(_segment(folder, epoch), number + 1)
 
 
 class Writer:
@@ -106,25 +145,32 @@ def _check(body: bytes) -> bytes:
     return b',"crc":"%08x"}\n' % zlib.crc32(body)
 
 
-def _entries(path: Path) -> Iterator[Entry]:
+def _entries(path: Path, offset: int = 0) -> Iterator[tuple[Entry, bytes]]:
     try:
         file = path.open("rb")
     except FileNotFoundError:
         raise JournalError(f"{path} is missing, so the job's history is incomplete. Restore it from a copy.") from None
     with file:
+        file.seek(offset)
         for number, line in enumerate(file, 1):
             if line[-_CHECK_SIZE:] != _check(line[:-_CHECK_SIZE]):
                 # A write cut short by a crash, or still under way, can only be the last line.
                 if not line.endswith(b"\n") or (b"\0" in line and not file.read(1)):
                     return
-                raise _damaged(path, number)
+                raise _damaged(path, _lines_before(path, offset) + number)
             try:
                 entry: Entry | None = _ENTRIES.decode(line)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 entry = None
             if entry is None or entry.v > VERSION:
-                raise JournalError(f"{path}:{number} was written by a newer outlast. Upgrade to open this job.")
-            yield entry
+                place = f"{path}:{_lines_before(path, offset) + number}"
+                raise JournalError(f"{place} was written by a newer outlast. Upgrade to open this job.")
+            yield entry, line
+
+
+def _lines_before(path: Path, offset: int) -> int:
+    with path.open("rb") as file:
+        return file.read(offset).count(b"\n")
 
 
 def _damaged(path: Path, line: int) -> JournalError:
