@@ -1,9 +1,12 @@
 """Naming a process so that it is never confused with a later one that has the same pid."""
 
 import os
+import select
 import signal
 import socket
 import stat
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -31,6 +34,16 @@ class Process(Struct, frozen=True):
         if boot != self.boot:
             return False if self.host == socket.gethostname() else None
         return self._state() not in "ZX" if namespace == self.namespace else None
+
+    def has_ended(self, patience: float) -> bool:
+        """Waits for that, for so long."""
+        deadline = time.monotonic() + patience
+        with suppress(OSError), os.fdopen(os.pidfd_open(self.pid)) as handle:
+            select.select([handle], [], [], patience if self.alive() else 0)
+        # Kernels before 5.3 cannot wake us.
+        while self.alive() and time.monotonic() < deadline:
+            time.sleep(min(0.2, patience))
+        return not self.alive()
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         if self.alive():
@@ -89,6 +102,20 @@ def carrying(variable: str, values: set[str]) -> list[Process]:
             if process.environ().get(variable) in values and process.pid != os.getpid():
                 found.append(identity)
     return found
+
+
+def end_all_carrying(variable: str, values: set[str], patience: float = 0) -> None:
+    """Returns once none is alive. Those that have not ended by themselves within `patience` are killed."""
+    force_at = time.monotonic() + patience
+    while left := carrying(variable, values):
+        for process in left if time.monotonic() >= force_at else ():
+            process.kill()
+        time.sleep(0.005)
+
+
+def deaf(argv: Sequence[str]) -> list[str]:
+    """The same command, with the signals that schedulers warn by ignored."""
+    return ["/bin/sh", "-c", 'trap "" TERM INT USR1 USR2; exec "$@"', "sh", *argv]
 
 
 def _state_and_start(pid: int) -> tuple[str, int] | None:

@@ -5,8 +5,8 @@ import copy
 import pytest
 from msgspec.structs import replace
 
-from outlast.backends.base import Allocation, Machine, Request
-from outlast.control.decide import Release, decide
+from outlast.backends.base import Allocation, Machine, Release, Request
+from outlast.control.decide import decide
 from outlast.control.observation import Contact, Observation
 from outlast.control.starts import survey_token
 from outlast.control.state import apply

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from outlast import processes
 from outlast.agent.desk import Desk
 from outlast.agent.hangs import take_pulse
 from outlast.agent.leader import Leader
@@ -24,7 +25,7 @@ from outlast.agent.worker import Worker
 from outlast.errors import CheckpointError, OutlastError, explain
 from outlast.store.shelf import Shelf
 from outlast.store.vault import Vault
-from outlast.wire.control import Assignment, AttemptReport, Order, Phase, Source, TeamReport
+from outlast.wire.control import SPREAD_VARIABLE, Assignment, AttemptReport, Order, Phase, Source, TeamReport
 from outlast.wire.launch import AgentConfig, worker_log
 from outlast.wire.link import Link, beat_for
 from outlast.wire.team import Call, Directive, Pulse
@@ -93,7 +94,9 @@ class Attempt:
         if not self._started or self._member.call.wanted or self._phase != Phase.RUN:
             return _PULSE_INTERVAL
         every = lead.interval if lead and isinstance(lead.interval, float) else float("inf")
-        return max(_PULSE_INTERVAL, min(self.leader_link.beat, every / 10, (time.monotonic() - self._started_at) / 8))
+        now = time.monotonic()
+        longest = min(self.leader_link.beat, every / 10, (now - self._started_at) / 8, self._lease - now)
+        return max(_PULSE_INTERVAL, longest)
 
     def advance(self, order: Order, controller_confirmed_at: float) -> AttemptReport:
         now = time.monotonic()
@@ -201,6 +204,7 @@ class Attempt:
             "LOCAL_WORLD_SIZE": str(len(assignment.ranks)),
             "MASTER_PORT": str(master_port),
         }
+        env |= {alias: (assignment.command.env | env)[name] for alias, name in assignment.aliases.items()}
         out, err = (worker_log(Path(self._config.logs), assignment.attempt, desk.rank, s) for s in ("out", "err"))
         command = replace(assignment.command, env=assignment.command.env | env)
         worker = self._bench.start(desk.rank, command, (out, err)) or Worker(
@@ -221,7 +225,12 @@ class Attempt:
         for worker in self._workers:
             worker.stop(grace)
         if not self._cleaning and all(worker.gone for worker in self._workers):
-            self._cleaning = spawn(self._member.close(), self._changed)
+            self._cleaning = spawn(self._clean(), self._changed)
+
+    async def _clean(self) -> None:
+        if mark := self._assignment.mark:
+            await in_thread(lambda: processes.end_all_carrying(SPREAD_VARIABLE, {mark}))
+        await self._member.close()
 
     def _silences(self, now: float) -> dict[str, float]:
         if self._leader:

@@ -17,6 +17,7 @@ import time
 
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _SRUN_PATIENCE = 1.5
+_WARNINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2)
 
 
 class Keeper:
@@ -26,7 +27,7 @@ class Keeper:
         self.how, self.pending = "itself", b""
         self.wake, wake_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake_end, warn_on_full_buffer=False)
-        for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGCHLD, signal.SIGHUP, *_WARNINGS):
             signal.signal(number, lambda *_: None)
         self.worker = self._start(argv)
         self.running = True
@@ -41,6 +42,9 @@ class Keeper:
                 prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
                 for number in (signal.SIGPIPE, signal.SIGXFSZ):
                     signal.signal(number, signal.SIG_DFL)
+                # A scheduler's warning is for the agent to act on. A program's own handler still gets it.
+                for number in _WARNINGS if "OUTLAST_SHIELDED" in os.environ else ():
+                    signal.signal(number, signal.SIG_IGN)
                 os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
                 os.execvp(argv[0], argv)
             except OSError as error:

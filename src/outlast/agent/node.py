@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from outlast import disk
 from outlast.agent.attempt import Attempt
 from outlast.agent.bulk import BulkServer
+from outlast.agent.relocation import relocated
 from outlast.agent.standbys import Bench
 from outlast.agent.tasks import in_thread, spawn
 from outlast.agent.worker import Worker
@@ -20,9 +21,9 @@ from outlast.store.shelf import Shelf
 from outlast.store.vault import Vault
 from outlast.wire import frames, tls
 from outlast.wire.control import AttemptReport, Command, Order, Report, Stock, Survey
-from outlast.wire.launch import AgentConfig, node_log
+from outlast.wire.launch import SHIELD_VARIABLE, WARNINGS, AgentConfig, node_log, remove_scratch
 from outlast.wire.link import Link, read_message, wait_for
-from outlast.wire.requests import Control, Fetch, Inspect, Lead, Peek, Request
+from outlast.wire.requests import Control, Fetch, Inspect, Lead, Leave, Peek, Request
 
 _IDLE_TICK = 1.0
 _SURVEY_PATIENCE = 120.0
@@ -49,9 +50,10 @@ class Node:
         self._survey: Survey | None = None
         self._surveying: asyncio.Task[None] | None = None
         self._obsolete_before: CheckpointId | None = None
+        self._leaving: asyncio.Event | None = None
 
-    async def run(self) -> str:
-        """Returns the reason for ending."""
+    async def run(self) -> str | None:
+        """Returns the reason for ending, unless it was told to."""
         server = await asyncio.start_server(
             self._serve,
             self._config.host,
@@ -60,6 +62,8 @@ class Node:
             ssl_handshake_timeout=_HANDSHAKE_PATIENCE,
             backlog=1024,
         )
+        for number in WARNINGS if SHIELD_VARIABLE in os.environ else ():
+            asyncio.get_running_loop().add_signal_handler(number, self._warned)
         serving = spawn(self._bulk.serve(), self._wake.set)
         announce, scratch = Path(self._config.announce), os.open(self._shelf.sealed, os.O_RDONLY)
         # A job resumed from durable storage has the same id, and so the same scratch, as the run it continues.
@@ -67,15 +71,22 @@ class Node:
             return f"another agent is using {self._shelf.root}"
         disk.write(announce, b"%d" % server.sockets[0].getsockname()[1], sync=False)
         while not serving.done():
+            if self._leaving:
+                await self._leaving.wait()
+                return None
             # Checked before every report, so that a worker's trouble with a dead disk is never its own fault.
             if not _still_there(self._shelf.sealed, scratch):
                 return f"the scratch folder {self._shelf.root} is gone"
             if not self._control.connected and not announce.exists():
                 return "the job directory is gone"
-            self._advance(self._control.received)
+            self._advance(relocated(self._control.received, self._config.moved))
             self._control.send(self._report)
             await wait_for(self._wake, self._attempt.tick if self._attempt else _IDLE_TICK)
         return "the bulk server stopped"
+
+    def _warned(self) -> None:
+        self._report = replace(self._report, signals=self._report.signals + 1)
+        self._wake.set()
 
     def _advance(self, order: Order | None) -> None:
         if order is None:
@@ -167,7 +178,20 @@ class Node:
                 writer.write(frames.encode(await in_thread(lambda: self._shelf.inspect(verify=verify))))
             case Fetch():
                 writer.write(frames.encode(self._bulk.issue(request)))
+            case Leave(wipe):
+                await self._leave(wipe, writer)
         return isinstance(request, Peek | Inspect | Fetch)
+
+    async def _leave(self, wipe: bool, writer: asyncio.StreamWriter) -> None:
+        self._leaving = self._leaving or asyncio.Event()
+        try:
+            if wipe:
+                await in_thread(lambda: remove_scratch(self._shelf.root))
+            writer.write(frames.encode(True))
+            await writer.drain()
+        finally:
+            self._leaving.set()
+            self._wake.set()
 
 
 def _still_there(path: Path, descriptor: int) -> bool:

@@ -15,6 +15,7 @@ from typing import Any
 from outlast import processes
 from outlast.errors import explain
 from outlast.wire.control import Command, WorkerExit
+from outlast.wire.launch import SHIELD_VARIABLE
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 _LEFTOVER_GRACE = 2.0
@@ -77,6 +78,8 @@ class Worker:
 
     def stop(self, grace: float) -> None:
         if grace < self._grace:
+            if SHIELD_VARIABLE in os.environ and not any(processes.handles(pid, signal.SIGTERM) for pid in self.pids):
+                grace = 0
             self._grace = grace
             self._tell(f"stop {grace}")
             # The keeper may have been frozen along with its worker.

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from outlast import disk
+from outlast import disk, processes
 from outlast.apps import inputs, reused, stored
 from outlast.apps.session import Session
 from outlast.apps.stored import Stage
@@ -20,6 +20,7 @@ from outlast.client.supervised import Supervised
 from outlast.errors import CheckpointError, SimulationError, UsageError, explain
 from outlast.spec import programs
 from outlast.spec.programs import Invocation
+from outlast.wire.launch import SHIELD_VARIABLE
 from outlast.wire.worker import FOLDER_VARIABLE, SETTINGS_VARIABLE, AppSettings
 
 _BOOKKEEPING = ".outlast/.stages"
@@ -81,7 +82,7 @@ def _run_or_skip(link: Supervised, settings: AppSettings, invocation: Invocation
         )
         if any(name.startswith(f"{settings.job}-{number + 2}-") for name in disk.names_in(books)):
             reused.hide(stage.wrote, hidden)
-    elif code := adapter(invocation.app).run(invocation, session):
+    elif code := adapter(invocation.app).run(_shielded(invocation), session):
         if settings.alone:
             return code
         # A script would go on to its next line, and might end with 0.
@@ -92,6 +93,14 @@ def _run_or_skip(link: Supervised, settings: AppSettings, invocation: Invocation
         (session.shared / "screen").unlink(missing_ok=True)
     disk.write(tally, stored.encode([*finished, stage]), sync=False)
     return 0
+
+
+def _shielded(invocation: Invocation) -> Invocation:
+    """srun's tasks are not our descendants, and would die of the SIGTERM with which preemption begins."""
+    *launcher, last = invocation.program
+    if SHIELD_VARIABLE not in os.environ or invocation.app == "gromacs" or Path("".join(launcher[:1])).name != "srun":
+        return invocation
+    return invocation._replace(program=(*launcher, *processes.deaf([last])))
 
 
 def _own(invocation: Invocation) -> list[str]:

@@ -1,13 +1,19 @@
 """What every back end does. tests/backends/test_conformance.py holds each of them to it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from outlast.spec.model import Spec
 from outlast.wire.control import Address
+from outlast.wire.tunnels import Tunnel
 
+Ending = Literal["node_loss", "preemption", "maintenance", "time_limit", "user", "no_capacity"]
+Residence = Literal["theirs", "ours"]
+"""Whose script started the controller in a scheduler's allocation."""
 AllocationState = Literal[
     "ABSENT", "WAITING_FOR_RESOURCES", "PROVISIONING", "ACTIVE", "SUSPENDING", "SUSPENDED", "FAILED", "UNKNOWN"
 ]
@@ -24,6 +30,9 @@ class Site(Struct, frozen=True):
     identity: Path
     logs: Path
     witness: Path
+    lease: Path
+    residence: Residence | None = None
+    """None unless the allocation that this process runs in is for the job to use."""
 
 
 class Request(Struct, frozen=True):
@@ -35,6 +44,28 @@ class Request(Struct, frozen=True):
     exclude: tuple[str, ...] = ()
     forget: tuple[str, ...] = ()
     """Dormant nodes whose scratch is known to be of no more use."""
+    need: tuple[str, ...] = ()
+    """Nodes worth waiting for, as the newest checkpoint is only in their scratch."""
+    anew: bool = False
+    """The machines of the allocation before will not do, even if the scheduler still lets us have them."""
+    window: tuple[float | None, float | None] = (None, None)
+    """The earliest and the latest time for it to be granted."""
+
+
+class Release(Struct, frozen=True):
+    name: str
+    scratch_is_spent: bool = False
+    """Nothing in scratch will be missed. Where the machines go to other people, it is removed."""
+    results_on: tuple[str, ...] = ()
+    """The nodes on which the job has finished, and whose `outputs` must not be left behind."""
+
+
+class Notice(Struct, frozen=True):
+    """The machines are about to be taken away."""
+
+    cause: Ending
+    detail: str
+    deadline: float | None = None
 
 
 class Machine(Struct, frozen=True):
@@ -52,39 +83,81 @@ class Allocation(Struct, frozen=True):
     machines: tuple[Machine, ...] = ()
     """A machine that was listed and no longer is, is gone."""
     reason: str = ""
-    cause: Literal["node_loss", "preemption", "maintenance", "time_limit"] = "node_loss"
+    cause: Ending = "node_loss"
     """Why it ended, if it has."""
     dormant: tuple[str, ...] = ()
     """Nodes outside the allocation that still have scratch of this job, and can be asked for."""
+    id: str = ""
+    """What the scheduler calls it."""
+    seat: Literal["here", "coming", "vacant"] = "here"
+    """Of its controller. `coming`: one will start inside it. `vacant`: one should be running there, and is not."""
+    home: str | None = None
+    """The best node for a launcher such as srun to run on."""
+    term: tuple[float, float] | None = None
+    """When its time began, and when it runs out."""
+    renewable: bool = True
+    """Whether another can be asked for when this one is used up."""
+    notice: Notice | None = None
+    doubt: str | None = None
+    """Why the scheduler could not be asked. The rest is what was last known."""
 
 
-class Backend(Protocol):
+class Steering(NamedTuple):
+    """What makes a scheduler's own variables describe an attempt, and not the whole allocation."""
+
+    env: dict[str, str]
+    aliases: dict[str, str]
+
+
+class Backend(ABC):
     """Calls block, and come one at a time. Each may be repeated, also by a later controller.
 
-    RefusedError means that asking again cannot help. Any other error means "cannot tell".
+    RefusedError means that asking again cannot help. Any OSError means "cannot tell".
     """
 
     poll_intervals: tuple[float, float]
     """Between looks: just after a change, and when all has long been the same."""
-    elastic: bool
+    elastic = False
     """Whether an allocation can be amended: excluded machines are then ended, and others added up to `count`."""
+    queues = False
+    """Whether a scheduler holds requests and runs the controller, so that none need wait outside."""
 
+    @abstractmethod
     def remarks(self) -> list[str]:
         """The job's settings that this back end cannot honour."""
 
+    @abstractmethod
     def render(self, request: Request) -> str:
         """What `request` would ask for, without asking."""
 
+    @abstractmethod
     def request(self, request: Request) -> None:
         """See that the allocation exists, with an agent on every machine."""
 
+    @abstractmethod
     def observe(self, name: str) -> Allocation: ...
 
-    def release(self, name: str) -> None:
-        """End all that runs on the machines and give them back. Scratch stays."""
+    @abstractmethod
+    def release(self, release: Release) -> None:
+        """End all that runs on the machines and give them back."""
+
+    @abstractmethod
+    def discard_scratch(self) -> None:
+        """The job has ended for good, and holds no machines."""
 
     def scratch_in_reach(self) -> dict[str, Path]:
         """By node: the scratch folders that can be read from here even when no agent runs."""
+        return {}
 
-    def discard_scratch(self) -> None:
-        """The job has ended for good, and holds no machines."""
+    # The rest are quick, and may be called while another call is under way.
+
+    def explains(self, signal_number: int) -> bool:
+        """The controller has got this signal. True if the next `observe` will say what it means."""
+        return False
+
+    def steering(self, nodes: Sequence[str]) -> Steering:
+        return Steering({}, {})
+
+    def tunnel(self, node: str, address: Address) -> Tunnel | None:
+        """None where the controller can dial the agent itself."""
+        return None

@@ -1,13 +1,8 @@
 """This machine as a cluster: each node is an agent process on loopback, with a scratch folder of its own."""
 
-import os
-import secrets
 import shlex
 import shutil
 import subprocess
-import sys
-import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,24 +10,15 @@ import msgspec
 from msgspec import Struct, field
 
 from outlast import disk, processes
-from outlast.backends.base import Allocation, AllocationState, Machine, Request, Site
+from outlast.backends import agents
+from outlast.backends.agents import Agent
+from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Release, Request, Site
 from outlast.errors import RefusedError, explain
-from outlast.processes import Process
 from outlast.wire.control import Address
-from outlast.wire.launch import AgentConfig, node_log
+from outlast.wire.launch import AgentConfig, scratch_home
 
 MOST_NODES = 512
 _HOST = "127.0.0.1"
-_AGENT = (sys.executable, "-P", "-m", "outlast.agent")
-_MARK = "OUTLAST_MARK"
-"""Inherited by all that an agent starts, so that it can be found after the agent is gone."""
-_ROOMY = 1 << 30
-_KEEPER_PATIENCE = 2.0
-
-
-class _Agent(Struct):
-    process: Process
-    mark: str
 
 
 class _Records(Struct):
@@ -40,19 +26,12 @@ class _Records(Struct):
     allocation: str | None = None
     revision: int = 0
     made: int = 0
-    agents: dict[str, _Agent] = field(default_factory=dict)
+    agents: dict[str, Agent] = field(default_factory=dict)
     scratch: dict[str, str] = field(default_factory=dict)
     """Of every node that may still have some, in or out of the allocation."""
 
 
-def default_scratch() -> Path:
-    with suppress(OSError):
-        if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free >= _ROOMY:
-            return Path("/dev/shm")
-    return Path(tempfile.gettempdir())
-
-
-class LocalBackend:
+class LocalBackend(Backend):
     poll_intervals = (0.02, 5.0)
     elastic = True
 
@@ -70,7 +49,7 @@ class LocalBackend:
         return [] if tier == "on-demand" else [f"the local back end has no {tier} capacity, and ignores capacity.tier"]
 
     def render(self, request: Request) -> str:
-        line = f"{shlex.join(_AGENT)}  # on {_HOST}, with scratch in {self._scratch_home()}"
+        line = f"{shlex.join(agents.COMMAND)}  # on {_HOST}, with scratch in {self._scratch_home()}"
         return "\n".join(f"{line}/node-{self._records.made + number}" for number in range(request.count))
 
     def request(self, request: Request) -> None:
@@ -107,8 +86,8 @@ class LocalBackend:
         dormant = tuple(node for node in self._dormant() if Path(self._records.scratch[node]).exists())
         return Allocation(name, state, self._records.revision, machines, reason, dormant=dormant)
 
-    def release(self, name: str) -> None:
-        if self._records.allocation == name:
+    def release(self, release: Release) -> None:
+        if self._records.allocation == release.name:
             self._end(list(self._records.agents))
             self._records.allocation = None
             self._save()
@@ -122,19 +101,17 @@ class LocalBackend:
         self._records.scratch.clear()
         self._save()
 
-    def _observe(self, node: str, agent: _Agent) -> Machine:
+    def _observe(self, node: str, agent: Agent) -> Machine:
         if not self._is_alive(agent):
             self._clear([agent])
             return Machine(node, "gone", node)
-        try:
-            address = Address(_HOST, int(self._announcement(node).read_bytes()))
-        except FileNotFoundError:
-            address = None
+        port = agents.announced_port(self._announcement(node))
+        address = Address(_HOST, port) if port else None
         if processes.is_frozen(agent.process.pid):
             return Machine(node, "stalled", node, address)
         return Machine(node, "up" if address else "starting", node, address)
 
-    def _is_alive(self, agent: _Agent) -> bool:
+    def _is_alive(self, agent: Agent) -> bool:
         if (alive := agent.process.alive()) is None:
             raise RefusedError(
                 f"this job's agents were started on {agent.process.host}, and may still be running. Run the "
@@ -143,28 +120,15 @@ class LocalBackend:
         return alive
 
     def _start(self, node: str) -> None:
-        site, mark = self._site, secrets.token_hex(16)
-        log = node_log(site.logs, node)
-        log.parent.mkdir(parents=True, exist_ok=True)
-        self._announcement(node).unlink(missing_ok=True)
-        scratch = self._place_scratch(node)
-        with log.open("ab") as output:
-            child = subprocess.Popen(
-                _AGENT,
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                env=os.environ | {_MARK: mark},
-                start_new_session=True,
-            )
-        self._children.append(child)
-        assert child.stdin
-        # It does nothing until it is told who it is, and by then it is on record.
-        with suppress(BrokenPipeError), child.stdin:
-            self._records.agents[node] = _Agent(Process.of(child.pid), mark)
+        def remember(agent: Agent) -> None:
+            self._records.agents[node] = agent
             self._save()
-            paths = (scratch, site.identity, site.logs, self._announcement(node), site.witness)
-            child.stdin.write(msgspec.json.encode(AgentConfig(site.job, node, _HOST, *map(str, paths))))
+
+        site = self._site
+        paths = (self._place_scratch(node), site.identity, site.logs, self._announcement(node), site.witness)
+        scratch, identity, logs, announce, witness = map(str, paths)
+        config = AgentConfig(site.job, node, _HOST, scratch, identity, logs, announce, witness)
+        self._children.append(agents.start(config, remember))
 
     def _place_scratch(self, node: str) -> Path:
         known = self._records.scratch.get(node)
@@ -184,29 +148,21 @@ class LocalBackend:
         return scratch
 
     def _scratch_home(self) -> Path:
-        return Path(self._site.spec.checkpoint.scratch or default_scratch()) / f"outlast-{self._site.job}"
+        return scratch_home(self._site.spec.checkpoint.scratch, self._site.job)
 
     def _end(self, nodes: list[str]) -> None:
-        agents = [self._records.agents[node] for node in nodes]
-        for agent in filter(self._is_alive, agents):
-            agent.process.kill()
-        self._clear(agents)
+        ending = [self._records.agents[node] for node in nodes]
+        for agent in ending:
+            self._is_alive(agent)
+        self._clear(ending)
         for node in nodes:
             self._announcement(node).unlink(missing_ok=True)
             del self._records.agents[node]
         self._children = [child for child in self._children if child.poll() is None]
 
-    def _clear(self, agents: list[_Agent]) -> None:
-        """Return once nothing that these dead agents started is alive."""
-        marks = {agent.mark for agent in agents} - self._cleared
-        # The keepers get the first go, because they also know of processes that dropped the mark.
-        force_at = time.monotonic() + _KEEPER_PATIENCE
-        while marks and (left := processes.carrying(_MARK, marks) + [a.process for a in agents if a.process.alive()]):
-            if time.monotonic() > force_at:
-                for process in left:
-                    process.kill()
-            time.sleep(0.005)
-        self._cleared |= marks
+    def _clear(self, ending: list[Agent]) -> None:
+        agents.end([agent for agent in ending if agent.mark not in self._cleared])
+        self._cleared |= {agent.mark for agent in ending}
 
     def _dormant(self) -> list[str]:
         return [node for node in self._records.scratch if node not in self._records.agents]

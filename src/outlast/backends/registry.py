@@ -1,7 +1,27 @@
+"""Each back end by its name."""
+
+from typing import TYPE_CHECKING
+
 from outlast.backends.base import Backend, Site
+
+if TYPE_CHECKING:
+    from outlast.backends.batch.scheduler import Scheduler
+
+SCHEDULERS = ("slurm", "lsf")
 
 
 def backend_for(site: Site) -> Backend:
+    if site.spec.backend in SCHEDULERS:
+        from outlast.backends.batch.backend import BatchBackend
+
+        return BatchBackend(site, scheduler_for(site.spec.backend))
     from outlast.backends.local import LocalBackend
 
-    return {"local": LocalBackend}[site.spec.backend](site)
+    return LocalBackend(site)
+
+
+def scheduler_for(name: str) -> "Scheduler":
+    from outlast.backends.batch.lsf import Lsf
+    from outlast.backends.batch.slurm import Slurm
+
+    return Slurm() if name == "slurm" else Lsf()

@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from outlast.apps.survey import TITLES, Survey
-from outlast.backends.local import default_scratch
 from outlast.cli import simulation
 from outlast.cli.options import JobArguments, job_command
 from outlast.cli.output import json_option, plain, print_json, print_table
@@ -24,6 +23,7 @@ from outlast.spec.model import Spec
 from outlast.store.placement import data_chunks, group_positions, losses_survived
 from outlast.store.shelf import PARITY_SLOTS, PIECE_SLOTS
 from outlast.units import format_size, plural
+from outlast.wire.launch import default_scratch
 
 _SIGNS_OF_SAVING = (b"Checkpointer", b"OutlastCallback", b"OUTLAST_SAVE_DIR", *WRAP_SIGNS)
 
@@ -87,7 +87,7 @@ def _assess(arguments: JobArguments, state: State | None, survey: Survey | None)
     factor = PIECE_SLOTS + PARITY_SLOTS * overhead
     size = max((mark.size for mark in state.marks.values()), default=0) if state else 0
     warnings = jobs.backend_of(directory, job_id, spec).remarks()
-    if size * factor > free:
+    if spec.backend == "local" and size * factor > free:
         warnings.append(f"the local nodes share {root}, and together need more than is free there")
     if not (state and state.marks) and not _seems_to_save(spec):
         warnings.append(

@@ -31,7 +31,7 @@ def report_ending(directory: JobDirectory, state: State, console: Console, *, re
         )
         newest = state.newest("local")
         saved = f"with step {newest.step} {level}" if newest else "with no checkpoint"
-        why = "" if ending.cause == "user" else f" ({ending.detail})"
+        why = "" if ending.detail.startswith(("at the user", "by Ctrl")) else f" ({ending.detail})"
         console.say(
             f"{name} is suspended{why}, {saved}. Continue with `outlast resume {directory.handle}`, or {again}."
         )

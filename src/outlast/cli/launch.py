@@ -1,19 +1,23 @@
 """run, submit and resume."""
 
+import dataclasses
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import click
 
 from outlast import disk
-from outlast.backends.base import Request
-from outlast.cli import simulation
+from outlast.backends.base import Request, Residence
+from outlast.backends.batch import stays
+from outlast.backends.registry import SCHEDULERS
+from outlast.cli import following, residence, simulation
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
 from outlast.cli.options import JobArguments, job_command
-from outlast.cli.output import json_option, print_json
+from outlast.cli.output import json_option, print_json, say
 from outlast.control import job as jobs
 from outlast.control import lifecycle
 from outlast.control.job import HeldJob
@@ -33,8 +37,13 @@ from outlast.units import plural
 @job_command("run")
 def run(arguments: JobArguments) -> int:
     """Run a job until it is done. The same line again resumes it."""
-    with Console(arguments.directory) as console, _take(arguments, console) as job:
-        return _drive(job, console, relaying=True, repeatable=not arguments.fresh and arguments.start_from is None)
+    directory, repeatable = arguments.directory, not arguments.fresh and arguments.start_from is None
+    if stays.is_in(arguments.spec.backend):
+        return _in_their_script(directory, lambda console: _take(arguments, console))
+    with Console(directory) as console:
+        with _take(arguments, console) as job:
+            code = _drive(job, console, relaying=True, repeatable=repeatable)
+        return following.follow(directory, job.seq, console, repeatable=repeatable) if code is None else code
 
 
 @job_command("submit")
@@ -44,7 +53,8 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
     """Start a job and leave it to run on its own."""
     spec, directory = arguments.spec, arguments.directory
     if dry_run:
-        rendered = jobs.backend_of(directory, "JOB-ID", spec).render(Request(spec.name, 1, spec.nodes + spec.spares))
+        request = Request("outlast-JOB-1", 1, spec.nodes + spec.spares, window=spec.capacity.window(time.time()))
+        rendered = jobs.backend_of(directory, "JOB-ID", spec).render(request)
         text = f"{rendered}\n# on each of {plural(spec.world_size, 'rank')}, in {spec.workdir}:\n{spec.command_line}"
         if as_json:
             print_json({"request": text})
@@ -52,9 +62,7 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
             click.echo(text)
         return Exit.FINISHED
     with Console(directory) as console:
-        with _take(arguments, console) as job:
-            pass
-        code = _detach(job, console)
+        code = _leave_to_itself(_take(arguments, console), console)
     if as_json:
         print_json(status(directory))
     return code
@@ -67,35 +75,67 @@ def resume(names: tuple[str, ...], foreground: bool) -> int:
     """Carry on with suspended, failed or unattended jobs."""
     worst = 0
     for directory in [directories.find(name) for name in names or [None]]:
+        if foreground and stays.is_in(jobs.read(directory)[0].spec.backend):
+            worst = max(worst, _in_their_script(directory, partial(_take_again, directory)))
+            continue
         with Console(directory) as console:
             try:
-                job = HeldJob(directory, console)
+                worst = max(worst, _resume(directory, console, foreground=foreground))
             except JobHeldError as error:
                 if foreground:
                     raise
                 console.say(f"Nothing to resume: {error}")
-                continue
-            with job:
-                job.load()
-                spec = job.state.spec
-                if job.state.outcome != "finished":
-                    _require_no_obstacles(spec)
-                    spec = simulation.readied(spec, directory, console.say)
-                lifecycle.begin(job, spec)
-                code = _drive(job, console, relaying=True) if foreground else None
-            worst = max(worst, _detach(job, console) if code is None else code)
     return worst
 
 
 @click.command("_control", hidden=True)
 @click.argument("folder", type=Path)
 @click.option("--stall", type=(int, int), multiple=True)
-def control(folder: Path, stall: tuple[tuple[int, int], ...]) -> int:
+@click.option("--batch", is_flag=True, help="As the whole of a batch script.")
+@click.option("--residence", "lives_in", type=click.Choice(["ours", "theirs"]))
+def control(folder: Path, stall: tuple[tuple[int, int], ...], batch: bool, lives_in: Residence | None) -> int:
     """The controller of a job that has been readied by another command."""
     directory = JobDirectory(folder)
-    with Console(directory) as console, HeldJob(directory, console) as job:
+    if batch:
+        code = residence.supervise(directory, "ours")
+        return Exit.FINISHED if code == Exit.RESUMABLE else code
+    with Console(directory) as console, residence.hold(directory, console) as job:
         job.load()
-        return _drive(job, console, relaying=False, stalls=dict(stall))
+        ended = _drive(job, console, relaying=lives_in == "theirs", stalls=dict(stall), lives_in=lives_in)
+        return Exit.RESUMABLE if ended is None else ended
+
+
+def _resume(directory: JobDirectory, console: Console, *, foreground: bool) -> int:
+    if not foreground:
+        return _leave_to_itself(_take_again(directory, console), console)
+    with _take_again(directory, console) as job:
+        code = _drive(job, console, relaying=True)
+    return following.follow(directory, job.seq, console, repeatable=True) if code is None else code
+
+
+def _in_their_script(directory: JobDirectory, take: Callable[[Console], AbstractContextManager[HeldJob]]) -> int:
+    try:
+        with Console(directory) as console, take(console) as job:
+            ending = job.state.ending if job.state.outcome else None
+        code = ending.exit_code if ending else residence.supervise(directory, "theirs")
+    except JobHeldError as error:
+        say(str(error))
+        code = Exit.RESUMABLE
+    if code == Exit.RESUMABLE:
+        residence.hold_back_the_script()
+    return code
+
+
+def _leave_to_itself(taking: AbstractContextManager[HeldJob], console: Console) -> int:
+    with taking as job:
+        spec, directory = job.state.spec, job.directory
+        if spec.backend in SCHEDULERS and not job.state.outcome:
+            Controller(job).run()
+            if job.state.outcome:
+                return report_ending(directory, job.state, console, repeatable=False)
+            console.say(f"{spec.name} is with the scheduler now. Look in with `outlast status {directory.handle}`.")
+            return Exit.FINISHED
+    return _detach(job, console)
 
 
 def _require_no_obstacles(spec: Spec) -> None:
@@ -108,6 +148,9 @@ def _take(arguments: JobArguments, console: Console) -> Iterator[HeldJob]:
     spec, directory = arguments.spec, arguments.directory
     _require_no_obstacles(spec)
     directory.require_own()
+    if (arguments.fresh or arguments.start_from is not None) and residence.is_rerun(directory):
+        console.say("The scheduler is running this line again, so --fresh and --from, which have acted, are left out.")
+        arguments = dataclasses.replace(arguments, fresh=False, start_from=None)
     spec = simulation.readied(spec, None if arguments.fresh else directory, console.say)
     start = (
         StartingPoint.parse(arguments.start_from, directory, spec, fresh=arguments.fresh)
@@ -116,8 +159,22 @@ def _take(arguments: JobArguments, console: Console) -> Iterator[HeldJob]:
     )
     if not directory.exists() and spec.name == default_name(spec.command, spec.env):
         _mention_unfinished_twins(spec, console)
-    with HeldJob(directory, console) as job:
+    with residence.hold(directory, console) as job:
         lifecycle.begin(job, spec, fresh=arguments.fresh, start=start)
+        if arguments.fresh or start:
+            residence.note_start(directory)
+        yield job
+
+
+@contextmanager
+def _take_again(directory: JobDirectory, console: Console) -> Iterator[HeldJob]:
+    with residence.hold(directory, console) as job:
+        job.load()
+        spec = job.state.spec
+        if job.state.outcome != "finished":
+            _require_no_obstacles(spec)
+            spec = simulation.readied(spec, directory, console.say)
+        lifecycle.begin(job, spec)
         yield job
 
 
@@ -136,21 +193,28 @@ def _mention_unfinished_twins(spec: Spec, console: Console) -> None:
 
 
 def _drive(
-    job: HeldJob, console: Console, *, relaying: bool, repeatable: bool = True, stalls: dict[int, int] | None = None
-) -> int:
+    job: HeldJob,
+    console: Console,
+    *,
+    relaying: bool,
+    repeatable: bool = True,
+    stalls: dict[int, int] | None = None,
+    lives_in: Residence | None = None,
+) -> int | None:
+    """The exit code, or None if the job has gone to a scheduler."""
     state = job.state
     if state.ending and state.outcome:
         return state.ending.exit_code
     if relaying:
         console.relay_from(state)
-    if state.attempt and state.attempt.launch:
+    if state.attempt and state.attempt.launch and state.spec.backend not in SCHEDULERS:
         console.say(f"Adopting attempt {state.attempts} of {state.spec.name}, which had no controller.")
     else:
         spares = f" and {plural(state.spec.spares, 'spare')}" if state.spec.spares else ""
         verb = "Resuming" if state.attempts else "Starting"
         console.say(f"{verb} {state.spec.name} on {plural(state.spec.nodes, 'node')}{spares}.")
-    Controller(job, stalls).run()
-    return report_ending(job.directory, job.state, console, repeatable=repeatable)
+    Controller(job, stalls, lives_in).run()
+    return report_ending(job.directory, job.state, console, repeatable=repeatable) if job.state.outcome else None
 
 
 def _detach(job: HeldJob, console: Console) -> int:

@@ -63,6 +63,7 @@ def status(name: str | None, as_json: bool) -> None:
         ["step", step and step + (f", {format_duration(job['time_left_s'])} left" if job["time_left_s"] else "")],
         ["attempt", f"{job['attempt']} (interruptions: {job['interruptions']}, failures: {job['failures']})"],
         *([["last stop", job["detail"]]] if job["detail"] else []),
+        *([[job["backend"], _in_the_queue(job["allocation"])]] if (job["allocation"] or {}).get("id") else []),
         [
             "controller",
             {True: holder, False: "none", None: f"{holder}, which cannot be checked from here"}[controller["alive"]],
@@ -101,7 +102,14 @@ def events(name: str | None, as_json: bool) -> None:
         click.echo(f"{format_local_time(entry.time)}  {plain(narrate(entry.event))}")
 
 
+def _in_the_queue(allocation: dict[str, Any]) -> str:
+    state = {"WAITING_FOR_RESOURCES": "pending", "PROVISIONING": "starting"}.get(allocation["state"], "running")
+    return f"job {allocation['id']}, {state}" + (f": {allocation['reason']}" if allocation["reason"] else "")
+
+
 def _is_orphan(job: dict[str, Any]) -> bool:
+    if (job["allocation"] or {}).get("id"):
+        return bool(job["unattended"])
     return job["controller"]["alive"] is False and job["state"] not in ("finished", "failed", "suspended", "cancelled")
 
 

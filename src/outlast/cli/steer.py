@@ -34,11 +34,11 @@ def cancel(names: tuple[str, ...]) -> None:
 def _end_all(names: tuple[str, ...], wish: Wish) -> None:
     for directory in [directories.find(name) for name in names or [None]]:
         with Console(directory) as console:
-            _end(directory, wish, console)
+            end(directory, wish, console)
             report_ending(directory, jobs.read(directory)[0], console)
 
 
-def _end(directory: JobDirectory, wish: Wish, console: Console) -> None:
+def end(directory: JobDirectory, wish: Wish, console: Console) -> None:
     """Ask whoever holds the job until it can be held here; by then there may be nothing left to do."""
     asked, told = None, False
     while True:

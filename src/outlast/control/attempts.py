@@ -1,6 +1,6 @@
 """Taking an attempt through its phases."""
 
-from outlast.control import blame, machines
+from outlast.control import blame, machines, terms
 from outlast.control.observation import Observation
 from outlast.control.state import Attempt, State
 from outlast.errors import Exit
@@ -19,7 +19,7 @@ def advance(state: State, seen: Observation, now: float) -> list[Event]:
     reports, team = seen.attempt_reports(state), seen.team(state)
     if attempt.phase == Phase.CLOSE:
         return _closing(state, attempt, seen, reports)
-    if broken := _broken(state, attempt, reports):
+    if broken := _broken(state, attempt, seen, reports, now):
         return [broken]
     # An attempt that was adopted may have ended in any way meanwhile. Hear everyone before acting on it.
     if len(reports) < len(attempt.plan.nodes) or not team:
@@ -27,11 +27,11 @@ def advance(state: State, seen: Observation, now: float) -> list[Event]:
     if attempt.phase == Phase.PREPARE:
         return _preparing(state, attempt, reports, team)
     if attempt.phase == Phase.RUN:
-        return _starting(state, attempt, reports, team, now) or _running(state, attempt, reports, team, now)
-    return _stopping(state, attempt, reports, team, now)
+        return _starting(state, attempt, reports, team, now) or _running(state, seen, reports, team, now)
+    return _stopping(state, attempt, seen, reports, team, now)
 
 
-def _broken(state: State, attempt: Attempt, reports: Reports) -> AttemptStopping | None:
+def _broken(state: State, attempt: Attempt, seen: Observation, reports: Reports, now: float) -> AttemptStopping | None:
     """Reasons to close at once, with nothing more saved."""
     if attempt.losses:
         return AttemptStopping(Phase.CLOSE, attempt.losses[0].cause, blame.describe_losses(attempt.losses))
@@ -43,6 +43,8 @@ def _broken(state: State, attempt: Attempt, reports: Reports) -> AttemptStopping
         return AttemptStopping(Phase.CLOSE, "controller_loss", "the controller ended while it was being prepared")
     if attempt.phase == Phase.PREPARE and state.ending and not attempt.plan.salvage:
         return AttemptStopping(Phase.CLOSE, state.ending.cause, state.ending.detail)
+    if seen.notice and (attempt.phase == Phase.PREPARE or terms.time_left(seen, now) <= 0):
+        return AttemptStopping(Phase.CLOSE, seen.notice.cause, seen.notice.detail)
     if cut_off := blame.cut_off(reports):
         return AttemptStopping(Phase.CLOSE, "node_loss", cut_off)
     if any(report.closed for report in reports.values()):
@@ -101,7 +103,13 @@ def _starting(state: State, attempt: Attempt, reports: Reports, team: TeamReport
     ]
 
 
-def _running(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
+def _running(state: State, seen: Observation, reports: Reports, team: TeamReport, now: float) -> list[Event]:
+    # Under notice, an exit is neither an error nor a finish: the scheduler has signalled the workers.
+    if seen.notice:
+        finished = state.ending is not None and state.ending.outcome == "finished"
+        return [AttemptStopping(Phase.FLUSH if finished else Phase.SAVE, seen.notice.cause, seen.notice.detail)]
+    if not seen.up_to_date:
+        return []
     if not team.gave_up and (finishing := _finishing(state, reports)):
         return finishing
     if failed := blame.failures(reports):
@@ -118,9 +126,8 @@ def _running(state: State, attempt: Attempt, reports: Reports, team: TeamReport,
         return [AttemptStopping(last_save, state.ending.cause, state.ending.detail)]
     if state.holding and state.holding.outdated:
         return [AttemptStopping(Phase.SAVE, "user", "a change of settings")]
-    limit, since = state.spec.capacity.time_limit, state.holding.active_since if state.holding else None
-    if limit and since is not None and now >= since + limit - min(state.spec.restart.stop_grace, limit / 4):
-        return [AttemptStopping(Phase.SAVE, "time_limit", "the allocation's time limit")]
+    if stop := terms.last_call(state, seen, now):
+        return [AttemptStopping(Phase.SAVE, stop.cause, stop.detail)]
     return []
 
 
@@ -133,17 +140,21 @@ def _finishing(state: State, reports: Reports) -> list[Event]:
     return [ev.JobEnding("finished", None, "", Exit.FINISHED)]
 
 
-def _stopping(state: State, attempt: Attempt, reports: Reports, team: TeamReport, now: float) -> list[Event]:
+def _stopping(
+    state: State, attempt: Attempt, seen: Observation, reports: Reports, team: TeamReport, now: float
+) -> list[Event]:
     restart, waited = state.spec.restart, now - attempt.phase_since
     if attempt.phase == Phase.SAVE:
         # An exit of 0 still means done, as long as the program cannot have heard of the stop.
         unsignalled = attempt.stop and attempt.stop.cause in ("user", "time_limit") and not state.spec.checkpoint.signal
-        if unsignalled and (done := _finishing(state, reports)):
-            return done
+        if unsignalled and not seen.notice and (done := _finishing(state, reports)):
+            return done if seen.up_to_date else []
         if team.phase_done >= Phase.SAVE:
             return [AttemptStopping(Phase.FLUSH)]
-        if waited >= restart.stop_grace:
-            late = ev.WarningRaised("last_save", "no last checkpoint came within restart.stop_grace")
+        # Of the time before a deadline, half is kept for the flush.
+        if (hurried := waited >= terms.time_left(seen, now)) or waited >= terms.save_patience(state):
+            within = "the scheduler's notice" if hurried else "restart.stop_grace"
+            late = ev.WarningRaised("last_save", f"no last checkpoint came within {within}")
             return [*[late] * team.checkpointing, AttemptStopping(Phase.FLUSH)]
     elif team.phase_done >= attempt.phase:
         return [AttemptStopping(Phase.CLOSE)]

@@ -7,15 +7,11 @@ which follow from the state as well, that is why a controller can die at any ins
 
 from typing import NamedTuple
 
-from outlast.backends.base import Request
+from outlast.backends.base import Release, Request
 from outlast.control import attempts, machines, policy, progress, starts
 from outlast.control.observation import Observation
 from outlast.control.state import State
 from outlast.journal.events import Event, JobEnded, WarningRaised
-
-
-class Release(NamedTuple):
-    name: str
 
 
 class DiscardScratch(NamedTuple):
@@ -49,6 +45,12 @@ def decide(state: State, seen: Observation, now: float) -> Decision:
     return Decision([], _outstanding_call(state, seen))
 
 
+def is_handed_over(state: State, seen: Observation) -> bool:
+    """With nothing left to decide: whether a scheduler has the request, and will start the next controller."""
+    allocation = seen.current_allocation(state)
+    return allocation is not None and allocation.seat == "coming" and not state.ending
+
+
 def _conclude(state: State, seen: Observation, now: float) -> list[Event]:
     if state.ending and not state.holding and (seen.scratch_discarded or not _is_for_good(state)):
         dropped = "--from has not taken effect, and is not remembered: give it again with the next run"
@@ -61,11 +63,16 @@ def _outstanding_call(state: State, seen: Observation) -> Call | None:
         return DiscardScratch() if _is_for_good(state) else None
     asked = state.holding.request
     if state.holding.abandoned:
-        return Release(asked.name)
+        ending = state.ending
+        finished = ending is not None and ending.outcome == "finished" and not ending.abrupt
+        spent = _is_for_good(state) or (state.vault is not None and state.is_all_durable and not state.attempt)
+        return Release(asked.name, spent, state.placement if finished else ())
     # Only once the back end has been heard from: it may have the request already, or have ended it.
     heard = seen.allocation and seen.allocation.name == asked.name and seen.allocation.state != "UNKNOWN"
     if heard and not seen.current_allocation(state):
-        return Request(asked.name, asked.revision, asked.count, asked.prefer, asked.exclude, asked.forget)
+        window = (None, None) if state.serial else state.spec.capacity.window(state.created)
+        nodes = (asked.prefer, asked.exclude, asked.forget, asked.need)
+        return Request(asked.name, asked.revision, asked.count, *nodes, asked.anew, window)
     return None
 
 

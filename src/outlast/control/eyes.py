@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from outlast.backends.base import Allocation, Backend, Request
-from outlast.control.decide import Call, Release
+from outlast.backends.base import Allocation, Backend, Release, Request
+from outlast.control.decide import Call
 from outlast.control.observation import Contact, Observation
 from outlast.control.state import State
 from outlast.errors import RefusedError, explain
@@ -19,7 +19,10 @@ _LONGEST_RETRY = 30.0
 
 
 class Agents:
-    def __init__(self, client: ssl.SSLContext, epoch: int, timeout: float, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, backend: Backend, client: ssl.SSLContext, epoch: int, timeout: float, changed: Callable[[], None]
+    ) -> None:
+        self._backend = backend
         self._client, self._timeout, self._changed = client, timeout, changed
         self._hello = Control(epoch, beat_for(timeout))
         self._links: dict[str, tuple[Address | None, Link[Report]]] = {}
@@ -41,7 +44,8 @@ class Agents:
                     del self._links[name]
         for name in wanted.keys() - self._links.keys():
             link = Link(Report, self._hello.beat, self._changed)
-            link.dial(wanted[name], self._client, self._hello, self._timeout / 2)
+            tunnel = self._backend.tunnel(name, wanted[name])
+            link.dial(wanted[name], self._client, self._hello, self._timeout / 2, tunnel)
             self._links[name] = wanted[name], link
 
     def send(self, orders: dict[str, Order]) -> None:
@@ -65,6 +69,13 @@ class Agents:
     def missing(self) -> int:
         return sum(not link.connected for address, link in self._links.values() if address)
 
+    def alarms(self) -> tuple[int, ...]:
+        """Changes with whatever a scheduler may be behind."""
+        reports = [link.received for _, link in self._links.values() if link.received]
+        attempts = [report.attempt for report in reports if report.attempt]
+        given_up = sum(bool(each.team and each.team.gave_up) for each in attempts)
+        return sum(each.signals for each in reports), sum(len(each.exits) for each in attempts), given_up
+
     def close(self) -> None:
         for _, link in self._links.values():
             link.close()
@@ -81,6 +92,8 @@ class Provider:
         self.scratch_discarded = False
         self._name: str | None = None
         self._call: Call | None = None
+        self._alarms: tuple[int, ...] = ()
+        self._answered: tuple[int, ...] = ()
         self._wake, self._stirred_at = asyncio.Event(), time.monotonic()
 
     def want(self, name: str | None, call: Call | None) -> None:
@@ -92,6 +105,15 @@ class Provider:
         self._stirred_at = time.monotonic()
         self._wake.set()
 
+    def note_alarms(self, alarms: tuple[int, ...]) -> None:
+        if alarms != self._alarms and self._backend.queues:
+            self._alarms = alarms
+            self.look_now()
+
+    @property
+    def up_to_date(self) -> bool:
+        return self._answered == self._alarms
+
     async def run(self) -> None:
         """Raises RefusedError if even looking or giving back is refused: nothing can be done from here then."""
         shortest, longest = self._backend.poll_intervals
@@ -99,14 +121,16 @@ class Provider:
         with ThreadPoolExecutor(1) as thread:
             while True:
                 name, call, before = self._name, self._call, (self.allocation, self.trouble)
+                alarms = self._alarms
                 # Withdrawn while it runs: whether it is still wanted afterwards is for `decide` to say.
                 self._call = None
                 try:
                     self.allocation = await asyncio.get_running_loop().run_in_executor(thread, self._act, name, call)
-                    failures, self.trouble = 0, None
+                    failures, self.trouble = 0, self.allocation.doubt if self.allocation else None
                 except OSError as error:
                     failures, self.trouble = failures + 1, explain(error)
-                if call or before != (self.allocation, self.trouble):
+                answered, self._answered = self._answered != alarms, alarms
+                if call or answered or before != (self.allocation, self.trouble):
                     self._call, self._stirred_at = None, time.monotonic()
                     self._changed()
                 if failures:
@@ -121,7 +145,7 @@ class Provider:
             except RefusedError as error:
                 self.refusal = str(error)
         elif isinstance(call, Release):
-            self._backend.release(call.name)
+            self._backend.release(call)
         elif call is not None:
             self._backend.discard_scratch()
             self.scratch_discarded = True
@@ -130,6 +154,14 @@ class Provider:
 
 def observe(agents: Agents, provider: Provider, backend: Backend) -> Observation:
     contacts, listening_for = agents.contacts()
+    provider.note_alarms(agents.alarms())
     return Observation(
-        provider.allocation, contacts, listening_for, backend.elastic, provider.refusal, provider.scratch_discarded
+        provider.allocation,
+        contacts,
+        listening_for,
+        backend.elastic,
+        provider.refusal,
+        provider.scratch_discarded,
+        backend.queues,
+        provider.up_to_date,
     )

@@ -11,7 +11,8 @@ import msgspec
 from msgspec import Struct
 
 from outlast import __version__, disk
-from outlast.backends.base import Backend, Site
+from outlast.backends.base import Backend, Residence, Site
+from outlast.backends.batch import stays
 from outlast.backends.registry import backend_for
 from outlast.control.state import State, apply
 from outlast.errors import JobHeldError
@@ -66,8 +67,9 @@ def read(directory: JobDirectory) -> tuple[State, Live]:
     return state, snapshot.live if snapshot and same_attempt else Live()
 
 
-def backend_of(directory: JobDirectory, job_id: str, spec: Spec) -> Backend:
-    return backend_for(Site(job_id, spec, directory.machines, directory.identity, directory.logs, directory.witness))
+def backend_of(directory: JobDirectory, job_id: str, spec: Spec, residence: Residence | None = None) -> Backend:
+    paths = (directory.machines, directory.identity, directory.logs, directory.witness, directory.lease)
+    return backend_for(Site(job_id, spec, *paths, residence))
 
 
 class HeldJob:
@@ -76,7 +78,7 @@ class HeldJob:
     def __init__(self, directory: JobDirectory, audience: Audience) -> None:
         self.directory, self.audience = directory, audience
         try:
-            self.lease = Lease.acquire(directory.lease, audience.say)
+            self.lease = Lease.acquire(directory.lease, audience.say, stay=stays.current(), is_over=stays.is_over)
         except JobHeldError as error:
             raise JobHeldError(
                 f"{error}. Watch it with `outlast status {directory.handle}`, or stop it with `outlast suspend`."

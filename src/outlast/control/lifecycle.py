@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
+from outlast.backends.batch import stays
 from outlast.control import inventory, policy
 from outlast.control.job import HeldJob
 from outlast.control.loop import Controller
@@ -37,7 +38,8 @@ def obstacles(spec: Spec) -> list[str]:
     if unset := [name for name in spec.secrets if name not in os.environ]:
         found.append(f"secrets: {listing(unset, 20)} must be set in this environment, to be passed on to the job")
     program = spec.argv[0]
-    if not find_program(spec, program) and not spec.capacity.startup_script:
+    is_here = spec.backend == "local" or stays.is_in(spec.backend)
+    if is_here and not find_program(spec, program) and not spec.capacity.startup_script:
         hint = ". For a shell line, give `command` as one string, or use sh -c" if " " in program else ""
         problem = "is not executable" if "/" in program and Path(spec.workdir, program).exists() else "was not found"
         found.append(f"command: {program!r} {problem}{hint}")
@@ -45,7 +47,7 @@ def obstacles(spec: Spec) -> list[str]:
         found.append("restart.preload needs a command like `python train.py`, with no shell syntax or launcher")
     if "://" in spec.checkpoint.durable and not find_spec("obstore"):
         found.append(f"checkpoint.durable: {MISSING_EXTRA}")
-    if scratch := spec.checkpoint.scratch:
+    if is_here and (scratch := spec.checkpoint.scratch):
         existing = next(path for path in (Path(scratch), *Path(scratch).parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             found.append(f"checkpoint.scratch: cannot make {scratch}, as {existing} is not a writable folder")
@@ -57,6 +59,8 @@ def conflicts(directory: JobDirectory, state: State, spec: Spec) -> list[str]:
     was = state.spec
     if spec.workdir != was.workdir and spec.name == default_name(spec.command, spec.env) and Path(was.workdir).is_dir():
         return [f"{spec.name} is the same command in {was.workdir}. To run it in {spec.workdir} too, give it a --name."]
+    if state.holding and (spec.backend, spec.ssh.directory) != (was.backend, was.ssh.directory):
+        return [f"{spec.name} still holds machines of the {was.backend} back end. `outlast suspend` gives them back."]
     if spec.world_size == was.world_size:
         return []
     if state.attempt and state.attempt.launch:

@@ -10,8 +10,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from outlast.backends.base import Residence
 from outlast.control import policy
-from outlast.control.decide import decide
+from outlast.control.decide import decide, is_handed_over
 from outlast.control.eyes import Agents, Provider, observe
 from outlast.control.job import HeldJob, Live, backend_of
 from outlast.control.observation import Observation
@@ -24,6 +25,7 @@ from outlast.journal.lease import RENEW_INTERVAL
 from outlast.spec.commands import as_python
 from outlast.spec.model import Spec
 from outlast.wire import tls
+from outlast.wire.launch import WARNINGS
 from outlast.wire.link import wait_for
 
 _TICK, _CALM_TICK = 0.1, 2.0
@@ -32,25 +34,28 @@ _RATE_WINDOW = 240
 
 
 class Controller:
-    def __init__(self, job: HeldJob, stalls: Mapping[int, int] | None = None) -> None:
+    def __init__(
+        self, job: HeldJob, stalls: Mapping[int, int] | None = None, residence: Residence | None = None
+    ) -> None:
         self._job = job
         spec = job.state.spec
         secrets = {name: os.environ[name] for name in spec.secrets if name in os.environ}
         interpreter = as_python(spec) if spec.restart.preload else None
+        self._backend = backend_of(job.directory, job.state.id, spec, residence)
         self._context = Context(
             secrets,
             lambda location: job.directory.vault(location, spec),
             _startup_argv(spec),
             interpreter,
             stalls or {},
+            self._backend.steering,
         )
-        self._backend = backend_of(job.directory, job.state.id, spec)
         self._signals: deque[int] = deque()
         self._insistent = False
         self._steps: deque[tuple[float, int, int]] = deque(maxlen=_RATE_WINDOW)
 
     def run(self) -> None:
-        """Until the job has ended, for now or for good."""
+        """Until the job has ended, for now or for good, or is with a scheduler that will start its next controller."""
         if not self._job.directory.identity.exists():
             tls.create_identity(self._job.directory.identity)
         self._job.announce()
@@ -64,7 +69,7 @@ class Controller:
         job, wake = self._job, asyncio.Event()
         self._catch_signals(wake)
         timeout = job.state.spec.restart.heartbeat_timeout
-        agents = Agents(tls.context(job.directory.identity), job.lease.epoch, timeout, wake.set)
+        agents = Agents(self._backend, tls.context(job.directory.identity), job.lease.epoch, timeout, wake.set)
         provider = Provider(self._backend, wake.set)
         providing = asyncio.create_task(provider.run())
         renewed_at, published, ordered_at, missing = 0.0, (0, Live()), 0, 0
@@ -75,7 +80,7 @@ class Controller:
                 if time.monotonic() > renewed_at + RENEW_INTERVAL:
                     job.lease.renew()
                     renewed_at = time.monotonic()
-                self._take_requests()
+                self._take_requests(provider)
                 self._note_trouble(provider.trouble)
                 while True:
                     seen = observe(agents, provider, self._backend)
@@ -96,7 +101,9 @@ class Controller:
                     job.publish(live)
                     published = job.seq, live
                 job.audience.progress(job.state, live)
-                calm = time.time() > job.recorded_at + _CALM_AFTER and not missing
+                if not decision.call and is_handed_over(job.state, seen):
+                    return
+                calm = time.time() > job.recorded_at + _CALM_AFTER and not missing and not seen.notice
                 if not job.state.outcome:
                     await wait_for(wake, min(_CALM_TICK if calm else _TICK, timeout / 8))
         finally:
@@ -108,17 +115,21 @@ class Controller:
             self._signals.append(number)
             wake.set()
 
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in WARNINGS if self._backend.queues else (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, caught, number)
         # A closed terminal is no reason to stop a job. A handler, because SIG_IGN would be inherited.
         signal.signal(signal.SIGHUP, lambda *_: None)
 
-    def _take_requests(self) -> None:
+    def _take_requests(self, provider: Provider) -> None:
         job = self._job
         for wish in inbox.collect(job.directory.inbox, job.lease.epoch):
             job.record(policy.grant(job.state, wish))
         while self._signals:
-            by_keyboard, ending = self._signals.popleft() == signal.SIGINT, job.state.ending
+            number = self._signals.popleft()
+            if self._backend.explains(number) or number not in (signal.SIGINT, signal.SIGTERM):
+                provider.look_now()
+                continue
+            by_keyboard, ending = number == signal.SIGINT, job.state.ending
             if not ending and by_keyboard:
                 job.record([ev.JobEnding("suspended", "user", "by Ctrl-C", Exit.INTERRUPTED)])
             elif not ending:

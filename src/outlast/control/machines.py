@@ -1,9 +1,10 @@
 """Keeping track of the job's machines, and asking for more or fewer."""
 
 from outlast.backends.base import Allocation, Machine
-from outlast.control import policy
+from outlast.control import policy, terms
 from outlast.control.observation import Observation
 from outlast.control.state import Holding, State
+from outlast.errors import Exit
 from outlast.journal import events as ev
 from outlast.journal.events import Cause, Event
 from outlast.units import format_duration
@@ -24,16 +25,24 @@ def note(state: State, seen: Observation, now: float) -> list[Event]:
         return []
     if absent and holding.state != "ABSENT":
         gone = _lose(state, seen, list(state.nodes), "node_loss", "no longer known to the back end", now)
-        return [*gone, ev.AllocationAbandoned(name)]
+        return [ev.AllocationAbandoned(name), *gone]
     allocation = seen.current_allocation(state)
     if allocation and allocation.state in ("FAILED", "SUSPENDED"):
         names = [machine.name for machine in allocation.machines if machine.name not in holding.lost]
         gone = _lose(state, seen, [*dict.fromkeys([*state.nodes, *names])], allocation.cause, allocation.reason, now)
-        return [ev.AllocationChanged(name, allocation.state, allocation.reason), *gone, ev.AllocationAbandoned(name)]
+        return [
+            ev.AllocationChanged(name, "FAILED", allocation.reason, holding.id),
+            *gone,
+            ev.AllocationAbandoned(name),
+        ]
     if allocation and allocation.state == "UNKNOWN":
         allocation = None
-    if allocation and (allocation.state, allocation.reason) != (holding.state, holding.reason):
-        return [ev.AllocationChanged(name, allocation.state, allocation.reason)]
+    if allocation and (allocation.state, allocation.reason, allocation.id) != (
+        holding.state,
+        holding.reason,
+        holding.id,
+    ):
+        return [ev.AllocationChanged(name, allocation.state, allocation.reason, allocation.id)]
     return _losses(state, seen, holding, allocation, now) or _arrivals(state, seen, holding, allocation)
 
 
@@ -41,27 +50,56 @@ def provide(state: State, seen: Observation, now: float) -> list[Event]:
     holding, spec = state.holding, state.spec
     wanted = spec.nodes + spec.spares
     if not holding:
-        early = (
-            not state.allocations and spec.capacity.valid_after and now < spec.capacity.valid_after.at(state.created)
-        )
-        if state.ending or early:
+        after = None if state.allocations or seen.queues else spec.capacity.valid_after
+        if state.ending or (after and now < after.at(state.created)):
             return []
         name = f"outlast-{state.id[:8]}-{state.allocations + 1}"
-        return [ev.AllocationRequested(name, 1, wanted, state.former_nodes, ())]
+        if seen.elastic:
+            return [ev.AllocationRequested(name, 1, wanted, state.former_nodes, ())]
+        exclude, need = tuple(state.shunned), _sole_keepers(state)
+        return [ev.AllocationRequested(name, 1, wanted, state.former_nodes, exclude, (), need, state.last_used_up)]
     if holding.abandoned:
         return []
     request = holding.request
-    too_few = not seen.elastic and request.count - len(holding.lost) < spec.nodes
-    unwanted = holding.outdated or too_few or (state.ending and not policy.needs_salvage(state))
-    if unwanted and not state.attempt:
-        return [ev.AllocationAbandoned(request.name)]
-    if state.attempt and state.attempt.losses and not seen.elastic and _cannot_be_fenced(state, seen):
-        return [ev.AllocationAbandoned(request.name)]
+    if giving_back := _give_back(state, seen, holding, now):
+        return giving_back
     if seen.elastic and len(holding.lost) > len(request.exclude) and (allocation := seen.current_allocation(state)):
         count = len(state.nodes) if state.ending and not policy.needs_salvage(state) else wanted
         forget = tuple(name for name in allocation.dormant if name not in state.custodians)
         return [ev.AllocationRequested(request.name, request.revision + 1, count, (), tuple(holding.lost), forget)]
     return []
+
+
+def _give_back(state: State, seen: Observation, holding: Holding, now: float) -> list[Event]:
+    name, allocation = holding.request.name, seen.current_allocation(state)
+    granted = len(allocation.machines) if allocation and allocation.machines else holding.request.count
+    too_few = not seen.elastic and granted - len(holding.lost) < state.spec.nodes
+    stop = terms.last_call(state, seen, now)
+    if state.attempt:
+        unfenced = bool(state.attempt.losses) and not seen.elastic and _cannot_be_fenced(state, seen)
+        # From outside a cluster, its nodes may be out of reach. The back end can still end them.
+        unheard = all(seen.silent_for(node) >= state.spec.restart.heartbeat_timeout for node in state.nodes)
+        hopeless = unheard and (seen.seat != "here" or state.ending.abrupt) if state.ending else seen.seat == "vacant"
+        return [ev.AllocationAbandoned(name, unfenced)] * (unfenced or (hopeless and not seen.elastic))
+    if state.ending:
+        can_salvage = policy.needs_salvage(state) and seen.seat == "here" and not (too_few or holding.outdated or stop)
+        return [] if can_salvage else [ev.AllocationAbandoned(name)]
+    used_up = holding.used_up or too_few or stop is not None
+    if used_up and allocation and not allocation.renewable:
+        cause, detail = (stop.cause, stop.detail) if stop else ("node_loss", "too few nodes are left")
+        return [ev.JobEnding("suspended", cause, f"{detail}, and an interactive job cannot be renewed", Exit.RESUMABLE)]
+    return [ev.AllocationAbandoned(name, used_up)] * (used_up or holding.outdated or seen.seat == "vacant")
+
+
+def _sole_keepers(state: State) -> tuple[str, ...]:
+    return () if state.is_all_durable else tuple(node for node in state.placement if node not in state.shunned)
+
+
+def exchange(state: State, allocation: Allocation) -> list[Event]:
+    """Trade the allocation for one with the nodes whose scratch has what is missing, asking for each of them once."""
+    here = {machine.name for machine in allocation.machines}
+    elsewhere = [node for node in _sole_keepers(state) if node not in here and node not in state.revived]
+    return [ev.AllocationAbandoned(allocation.name, used_up=True)] if elsewhere and allocation.renewable else []
 
 
 def revive(state: State, allocation: Allocation) -> list[Event]:

@@ -28,6 +28,8 @@ def is_news(event: Event) -> bool:
             return event.cause in OWN_FAULTS
         case ev.AllocationChanged():
             return event.state == "WAITING_FOR_RESOURCES"
+        case ev.AttemptStopping():
+            return event.phase == Phase.SAVE and event.cause in ("time_limit", "maintenance", "preemption")
         case ev.WarningCleared():
             return event.topic in ("durable", "unaware")
         case ev.WarningRaised():
@@ -58,7 +60,8 @@ def narrate(event: Event) -> str:
                 f", without {listing(list(event.exclude))}." if event.exclude else "."
             )
         case ev.AllocationChanged():
-            return f"{event.name} is {event.state.lower().replace('_', ' ')}{event.reason and f': {event.reason}'}."
+            called = f"{event.name} (job {event.id})" if event.id else event.name
+            return f"{called} is {event.state.lower().replace('_', ' ')}{event.reason and f': {event.reason}'}."
         case ev.AllocationAbandoned():
             return f"Giving back {event.name}."
         case ev.AllocationReleased():
@@ -106,7 +109,8 @@ def _ending(event: ev.JobEnding) -> str:
     if event.abrupt:
         return "Stopping at once."
     again = " Press Ctrl-C again to stop at once." if "Ctrl-C" in event.detail else ""
-    return f"Saving and suspending, {event.detail.replace('by ', 'on ')}.{again}"
+    why = f"on {event.detail[3:]}" if event.detail.startswith("by ") else event.detail
+    return f"Saving and suspending, {why}.{again}"
 
 
 def _running(event: ev.AttemptRunning) -> str:

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from outlast.backends.base import Allocation
+from outlast.backends.base import Allocation, Notice
 from outlast.control.state import State
 from outlast.wire.control import AttemptReport, Report, TeamReport
 
@@ -20,6 +20,17 @@ class Observation(Struct, frozen=True):
     elastic: bool
     refusal: str | None = None
     scratch_discarded: bool = False
+    queues: bool = False
+    up_to_date: bool = True
+    """The back end has been asked since a worker last ended. Its scheduler may have been the cause."""
+
+    @property
+    def notice(self) -> Notice | None:
+        return self.allocation.notice if self.allocation else None
+
+    @property
+    def seat(self) -> str:
+        return self.allocation.seat if self.allocation else "here"
 
     def report(self, node: str) -> Report | None:
         return self.agents[node].report if node in self.agents else None

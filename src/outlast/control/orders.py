@@ -1,11 +1,12 @@
 """What each agent should be doing, given the state. No I/O."""
 
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
 
+from outlast.backends.base import Steering
 from outlast.control import starts
 from outlast.control.observation import Observation
 from outlast.control.state import Attempt, State
@@ -13,6 +14,7 @@ from outlast.format.identity import Span
 from outlast.interval import expected_mtbi
 from outlast.spec.programs import is_simple
 from outlast.wire.control import (
+    SPREAD_VARIABLE,
     Assignment,
     Command,
     Leadership,
@@ -39,6 +41,7 @@ class Context(NamedTuple):
     interpreter: tuple[str, ...] | None
     """The command as `python ...`, where it is to run in a standby interpreter."""
     stalls: Mapping[int, int]
+    steer: Callable[[Sequence[str]], Steering]
 
 
 def orders(state: State, seen: Observation, context: Context) -> dict[str, Order]:
@@ -99,7 +102,10 @@ def _assignments(
         return {}
     peers = {name: Peer(name, node.address, node.domain) for name, node in state.nodes.items()}
     team = tuple(peers[node] for node in plan.nodes)
-    env = env | {
+    steering = context.steer(plan.nodes)
+    mark = f"{state.id}.{plan.serial}" if spec.launch == "once" and spec.backend != "local" else None
+    env = steering.env | env | ({SPREAD_VARIABLE: mark} if mark else {})
+    env |= {
         "OUTLAST_ATTEMPT": str(plan.attempt),
         "OUTLAST_WORLD_SIZE": str(spec.world_size),
         "OUTLAST_HOSTS": ",".join(peer.address.host for peer in team),
@@ -131,6 +137,8 @@ def _assignments(
             else None,
             save_signal=signal.Signals[spec.checkpoint.signal] if spec.checkpoint.signal else None,
             stall_after=context.stalls.get(plan.attempt),
+            aliases=steering.aliases,
+            mark=mark,
         )
         for position, node in enumerate(plan.nodes)
     }

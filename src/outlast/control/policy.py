@@ -13,7 +13,15 @@ from outlast.units import format_time, plural
 def end_if_due(state: State, seen: Observation, now: float) -> list[Event]:
     if state.ending:
         return []
-    rules = (_refused, _window_closed, _startup_failed, _fatal_exit, _out_of_failures, _out_of_interruptions)
+    rules = (
+        _refused,
+        _taken_back,
+        _window_closed,
+        _startup_failed,
+        _fatal_exit,
+        _out_of_failures,
+        _out_of_interruptions,
+    )
     return next(([ending] for rule in rules if (ending := rule(state, seen, now))), [])
 
 
@@ -31,16 +39,22 @@ def grant(state: State, wish: Wish) -> list[Event]:
 
 def needs_salvage(state: State) -> bool:
     """Whether the machines are kept for one more try at making the newest checkpoint durable."""
-    ending, local, durable = state.ending, state.newest("local"), state.newest("durable")
+    ending = state.ending
     if not ending or ending.abrupt or ending.outcome == "finished" or state.flush_tried or not state.vault:
         return False
-    return local is not None and (durable is None or durable < local)
+    return not state.is_all_durable
 
 
 def _refused(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
     if not seen.refusal:
         return None
     return ev.JobEnding("failed", "no_capacity", seen.refusal, Exit.NO_CAPACITY, abrupt=True)
+
+
+def _taken_back(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
+    if not seen.notice or seen.notice.cause != "user":
+        return None
+    return ev.JobEnding("suspended", "user", seen.notice.detail, Exit.RESUMABLE)
 
 
 def _window_closed(state: State, seen: Observation, now: float) -> ev.JobEnding | None:

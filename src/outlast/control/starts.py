@@ -39,6 +39,9 @@ def plan(state: State, seen: Observation, now: float) -> list[Event]:
         return []
     if state.ending and not policy.needs_salvage(state):
         return []
+    # A launcher cannot start its tasks while its scheduler is down, and that would pass for the job's error.
+    if seen.seat != "here" or (allocation.doubt and state.spec.launch == "once"):
+        return []
     stock = stock_of(state, seen)
     surveyed = not state.vaults or any(each.looked_at_vaults for each in stock.values())
     if len(stock) < state.spec.nodes or not surveyed:
@@ -54,6 +57,8 @@ def plan(state: State, seen: Observation, now: float) -> list[Event]:
         return []
     if short and seen.elastic and (asking := machines.revive(state, allocation)):
         return asking
+    if short and seen.queues and not state.ending and (trading := machines.exchange(state, allocation)):
+        return trading
     if short and expected:
         return [ev.CheckpointPassedOver(expected, _why_lost(state, expected, entries.get(expected), stock))]
     if not usable and (state.passed_over or state.rollback) and not state.ending:
@@ -64,7 +69,7 @@ def plan(state: State, seen: Observation, now: float) -> list[Event]:
     origin = usable[0] if usable else None
     # Numbers already in use must not come again, even if the journal is an old copy that never saw them.
     number = max([state.attempts, *(checkpoint.attempt for checkpoint in entries)]) + 1
-    nodes = _place(state, [each.name for each in allocation.machines if each.name in stock], origin)
+    nodes = _place(state, [each.name for each in allocation.machines if each.name in stock], origin, allocation.home)
     start = origin.checkpoint if origin else None
     durable = _newest_durable(state, stock, usable)
     return [
@@ -132,7 +137,7 @@ def _newest_durable(state: State, stock: Mapping[str, Stock], usable: list[Entry
     return Milestone("durable", newest.checkpoint, newest.time, newest.size, 0) if newest else None
 
 
-def _place(state: State, nodes: list[str], origin: Entry | None) -> tuple[str, ...]:
+def _place(state: State, nodes: list[str], origin: Entry | None, home: str | None) -> tuple[str, ...]:
     """Ranks go where their pieces are, else where they were. A node that keeps failing becomes a spare."""
     spec = state.spec
     suspects = sorted(
@@ -152,7 +157,10 @@ def _place(state: State, nodes: list[str], origin: Entry | None) -> tuple[str, .
     def both(position: int) -> list[str]:
         return [node for node in before(position) if node in holders(position)]
 
-    for choices in (both, holders, before, lambda _: free):
+    def launcher(position: int) -> list[str]:
+        return [home] if home and spec.launch == "once" and not position else []
+
+    for choices in (launcher, both, holders, before, lambda _: free):
         for position in range(spec.nodes):
             if position not in placed and (node := next((each for each in choices(position) if each in free), None)):
                 placed[position] = node

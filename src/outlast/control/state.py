@@ -32,11 +32,13 @@ class Holding(Struct):
     request: ev.AllocationRequested
     state: str = "ABSENT"
     reason: str = ""
+    id: str = ""
     active_since: float | None = None
     used: bool = False
     outdated: bool = False
     """It is to be given back as soon as no attempt is using it."""
     abandoned: bool = False
+    used_up: bool = False
     lost: list[str] = field(default_factory=list)
 
 
@@ -79,6 +81,9 @@ class State(Struct):
     custodians: set[str] = field(default_factory=set)
     """Nodes that may hold some of the last checkpoint that an attempt both saved and protected, or of a later one."""
     revived: list[str] = field(default_factory=list)
+    shunned: list[str] = field(default_factory=list)
+    """Nodes that were lost by themselves, and not with their whole allocation. The latest is last."""
+    last_used_up: bool = False
 
     attempt: Attempt | None = None
     serial: int = 0
@@ -119,6 +124,12 @@ class State(Struct):
         return Span(self.rollback.successor(), CheckpointId(attempt - 1, _LAST, _LAST))
 
     @property
+    def is_all_durable(self) -> bool:
+        """Whether scratch holds nothing newer than durable storage does."""
+        local, durable = self.newest("local"), self.newest("durable")
+        return local is None or (durable is not None and durable >= local)
+
+    @property
     def vault(self) -> str | None:
         return vault_of(self.spec, self.id)
 
@@ -153,6 +164,7 @@ def _apply_to_job(state: State, event: Event, time: float) -> None:
             state.ending = state.ended_at = state.last_end = None
             state.failures = state.interruptions = 0
             state.blamed, state.crashed_reading, state.passed_over, state.revived = [], [], [], []
+            state.shunned, state.last_used_up = [], False
             state.warnings, state.downtime = {}, None if state.attempt else Downtime(time)
         case ev.JobEnding():
             state.ending, state.ended_at, state.flush_tried = event, None, False
@@ -172,12 +184,13 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
             holding.request, holding.lost = event, list(event.exclude)
         case ev.AllocationRequested():
             state.holding, state.allocations = Holding(event), state.allocations + 1
+            state.revived += event.need if event.anew else ()
         case ev.AllocationChanged() if holding:
-            holding.state, holding.reason = event.state, event.reason
+            holding.state, holding.reason, holding.id = event.state, event.reason, event.id
             if event.state == "ACTIVE" and holding.active_since is None:
                 holding.active_since = time
         case ev.AllocationAbandoned() if holding:
-            holding.abandoned = True
+            holding.abandoned, state.last_used_up = True, event.used_up
         case ev.AllocationReleased() if holding:
             # When all went down together, as in a reboot, their disks may well have survived.
             known = [*(state.nodes or state.placement), *state.former_nodes]
@@ -189,6 +202,9 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
             state.former_nodes = tuple(name for name in state.former_nodes if name != event.name)
         case ev.NodesLost() if holding:
             holding.lost += event.names
+            if holding.state in ("PROVISIONING", "ACTIVE") and not holding.abandoned:
+                state.shunned = [*(name for name in state.shunned if name not in event.names), *event.names]
+                del state.shunned[:-_REMEMBERED_LOSSES]
             workers = set(state.placement)
             for name in event.names:
                 if name in state.nodes:
@@ -226,8 +242,8 @@ def _apply_to_attempt(state: State, event: Event, time: float) -> None:
                 attempt.stop, attempt.stop_since = event, time
             state.flush_tried |= event.phase == Phase.CLOSE and attempt.phase == Phase.FLUSH and not event.cause
             attempt.phase, attempt.phase_since = event.phase, time
-            if event.cause == "time_limit" and state.holding:
-                state.holding.outdated = True
+            if event.cause in ("time_limit", "preemption", "maintenance") and state.holding:
+                state.holding.outdated = state.holding.used_up = True
         case ev.AttemptEnded() if attempt:
             state.attempt = None
             _count(state, attempt, event, time)
@@ -248,7 +264,7 @@ def _start_from(state: State, plan: ev.AttemptPlanned, time: float) -> None:
         if (mark := state.marks.get(level)) and not origin:
             del state.marks[level]
         elif mark and origin and mark.checkpoint > origin:
-            state.marks[level] = Mark(origin, time, mark.size)
+            state.marks[level] = replace(mark, checkpoint=origin, time=time)
 
 
 def _count(state: State, attempt: Attempt, end: ev.AttemptEnded, time: float) -> None:

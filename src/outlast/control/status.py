@@ -3,9 +3,11 @@
 from contextlib import suppress
 from typing import Any
 
+from outlast.backends.base import Allocation
 from outlast.control import job as jobs
 from outlast.control.job import Live
 from outlast.control.state import Mark, State
+from outlast.errors import RefusedError
 from outlast.journal import lease
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS
@@ -38,7 +40,10 @@ def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
     holder, alive = lease.holder(directory.lease) or (None, False)
     state, live = jobs.read(directory)
     marks, states = dict(state.marks), dict.fromkeys(state.nodes, "unknown" if alive is False else "up")
-    if alive is False and peeking and state.nodes:
+    word = schedulers_word(directory, state) if not alive else None
+    if word and word.state in ("FAILED", "SUSPENDED"):
+        alive, states = False, {}
+    elif alive is False and peeking and state.nodes:
         reports = peek(directory, state)
         states |= dict.fromkeys(reports, "up")
         for team in (each.attempt.team for each in reports.values() if each.attempt and each.attempt.team):
@@ -51,7 +56,7 @@ def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
     workers |= {name for name, each in state.lost_nodes.items() if each.was_worker}
     order = {name: position for position, name in enumerate(state.placement)}
     ending, end = state.ending, state.last_end
-    return {
+    document = {
         "name": state.spec.name,
         "directory": str(directory.path),
         "state": phase_of(state),
@@ -65,6 +70,10 @@ def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
         "failures": state.total_failures,
         "created": format_time(state.created),
         "controller": {"host": holder and holder.process.host, "pid": holder and holder.process.pid, "alive": alive},
+        "backend": state.spec.backend,
+        "allocation": _allocation(state.holding.id, state.holding.state, state.holding.reason)
+        if state.holding
+        else None,
         "unattended": alive is False and state.holding is not None,
         "checkpoint": {level: _mark(marks.get(level)) for level in ("local", "protected", "durable")},
         "nodes": [
@@ -79,6 +88,33 @@ def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
         ],
         "warnings": list(state.warnings.values()),
     }
+    return document | (_by_scheduler(word) if word else {})
+
+
+def schedulers_word(directory: JobDirectory, state: State) -> Allocation | None:
+    """No controller runs while a job is queued, so the journal does not have the latest."""
+    if not state.holding or state.holding.abandoned:
+        return None
+    backend = jobs.backend_of(directory, state.id, state.spec)
+    with suppress(OSError, RefusedError):
+        found = backend.observe(state.holding.request.name) if backend.queues else None
+        return found if found and found.id else None
+    return None
+
+
+def _by_scheduler(word: Allocation) -> dict[str, Any]:
+    if word.state == "FAILED":
+        ended = "failed" if word.cause == "no_capacity" else "suspended"
+        return {"state": ended, "cause": word.cause, "detail": word.reason, "allocation": None, "unattended": False}
+    if word.state in ("SUSPENDED", "WAITING_FOR_RESOURCES"):
+        queued = _allocation(word.id, "WAITING_FOR_RESOURCES", word.reason)
+        return {"state": "waiting", "allocation": queued, "unattended": False}
+    found: dict[str, Any] = {"allocation": _allocation(word.id, word.state, word.reason)}
+    return found | ({"state": "provisioning", "unattended": False} if word.seat == "coming" else {})
+
+
+def _allocation(scheduler_id: str, state: str, reason: str) -> dict[str, str | None]:
+    return {"id": scheduler_id or None, "state": state, "reason": reason or None}
 
 
 def peek(directory: JobDirectory, state: State) -> dict[str, Report]:
@@ -97,11 +133,14 @@ def ask_agents(
     from outlast.wire import frames, tls
 
     def ask(name: str) -> Any:
-        with suppress(OSError), tls.dial(state.nodes[name].address, client, _PEEK_PATIENCE * 2) as connection:
+        address = state.nodes[name].address
+        tunnel = backend.tunnel(name, address)
+        with suppress(OSError), tls.dial(address, client, _PEEK_PATIENCE * (8 if tunnel else 2), tunnel) as connection:
             connection.settimeout(patience)
             return frames.exchange(connection, request, kind)
         return None
 
+    backend = jobs.backend_of(directory, state.id, state.spec)
     try:
         client = tls.context(directory.identity)
     except OSError:

@@ -57,6 +57,11 @@ class JobDirectory:
         return self.path / "machines"
 
     @property
+    def last_start(self) -> Path:
+        """Which of a scheduler's jobs last gave --fresh or --from."""
+        return self.path / "last-start.json"
+
+    @property
     def handle(self) -> str:
         """What to type for this job."""
         return shlex.quote(self.path.name if self.path.parent == Path.cwd() / HOME else str(self.path))

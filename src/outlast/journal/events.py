@@ -89,18 +89,24 @@ class AllocationRequested(_Event, frozen=True):
     prefer: tuple[str, ...]
     exclude: tuple[str, ...]
     forget: tuple[str, ...] = ()
+    need: tuple[str, ...] = ()
+    anew: bool = False
 
 
 class AllocationChanged(_Event, frozen=True):
     name: str
     state: str
     reason: str
+    id: str = ""
+    """What the scheduler calls it."""
 
 
 class AllocationAbandoned(_Event, frozen=True):
     """Written before the machines are given back."""
 
     name: str
+    used_up: bool = False
+    """Out of time or of nodes, or wanted back by its owner."""
 
 
 class AllocationReleased(_Event, frozen=True):

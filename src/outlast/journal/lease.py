@@ -26,6 +26,8 @@ class Holder(Struct, frozen=True):
     version: int
     epoch: int
     process: Process
+    stay: str | None = None
+    """The run of a scheduler's job that the process is in, and cannot outlive."""
 
 
 def holder(folder: Path) -> tuple[Holder, bool | None] | None:
@@ -42,15 +44,20 @@ class Lease:
 
     @classmethod
     def acquire(
-        cls, folder: Path, waiting: Callable[[str], None] = lambda _: None, silence: float = TAKEOVER_SILENCE
+        cls,
+        folder: Path,
+        waiting: Callable[[str], None] = lambda _: None,
+        silence: float = TAKEOVER_SILENCE,
+        stay: str | None = None,
+        is_over: Callable[[str], bool | None] = lambda _: False,
     ) -> "Lease":
         disk.make_directory(folder)
         while True:
             last, alive = holder(folder) or (None, False)
-            if last and (alive or (alive is None and _is_beating(folder, last, silence, waiting))):
+            if last and (alive or (alive is None and _is_beating(folder, last, silence, waiting, is_over))):
                 raise JobHeldError(f"the job is held by pid {last.process.pid} on {last.process.host}")
             epoch = last.epoch + 1 if last else 1
-            if _claim(folder, Holder(1, epoch, Process.of(os.getpid()))):
+            if _claim(folder, Holder(1, epoch, Process.of(os.getpid()), stay)):
                 return cls(folder, epoch)
 
     def renew(self) -> None:
@@ -86,7 +93,9 @@ def _claim(folder: Path, claimant: Holder) -> bool:
     return True
 
 
-def _is_beating(folder: Path, last: Holder, silence: float, waiting: Callable[[str], None]) -> bool:
+def _is_beating(
+    folder: Path, last: Holder, silence: float, waiting: Callable[[str], None], is_over: Callable[[str], bool | None]
+) -> bool:
     """Judged on our own clock: the two hosts' clocks need not agree."""
 
     def beat() -> bytes | None:
@@ -94,13 +103,18 @@ def _is_beating(folder: Path, last: Holder, silence: float, waiting: Callable[[s
             return (folder / f"{last.epoch}.beat").read_bytes()
         return None
 
-    first, started, told = beat(), time.monotonic(), False
+    first, started, told, ask_at = beat(), time.monotonic(), False, 0.0
     while (waited := time.monotonic() - started) < silence:
+        if last.stay and waited >= ask_at:
+            # A scheduler that has never heard of the job may be another cluster's, so that needs silence as well.
+            if (over := is_over(last.stay)) or (over is None and waited > 3 * RENEW_INTERVAL and beat() == first):
+                return False
+            ask_at = waited + max(3.0, waited / 3)
         if (folder / f"{last.epoch}.released").exists():
             return False
         if beat() not in (first, None):
             return True
-        if waited > 3 * RENEW_INTERVAL and not told:
+        if waited > 4 * RENEW_INTERVAL and not told:
             told = True
             waiting(
                 f"Pid {last.process.pid} on {last.process.host} holds the job but is silent; "

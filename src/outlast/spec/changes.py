@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct, structs
 
-from outlast.spec.model import Capacity, Checkpoint, Moment, Restart, Spec
+from outlast.spec.model import Capacity, Checkpoint, Lsf, Moment, Restart, Slurm, Spec, Ssh
 from outlast.units import format_duration, format_time
 
 
@@ -22,7 +22,7 @@ def changes(old: Spec, new: Spec) -> list[str]:
 def _flatten(section: Struct, prefix: str) -> Iterator[tuple[str, object]]:
     for field in structs.fields(section):
         value = getattr(section, field.name)
-        if isinstance(value, Capacity | Checkpoint | Restart):
+        if isinstance(value, Capacity | Checkpoint | Restart | Slurm | Lsf | Ssh):
             yield from _flatten(value, f"{field.name}.")
         elif isinstance(value, dict):
             yield from ((f"{field.name}.{name}", text) for name, text in value.items())

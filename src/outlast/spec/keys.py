@@ -3,11 +3,14 @@
 import difflib
 import os
 import re
+import shlex
 import signal
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
+from outlast.spec import hostlists
 from outlast.spec.document import Value, pairs_of
 from outlast.spec.model import Every, Moment
 from outlast.spec.programs import APPS
@@ -214,6 +217,46 @@ def accepted(value: Value) -> tuple[str, ...]:
     return tuple(each.strip() for word in words(value) for each in word.split(",") if each.strip())
 
 
+def label(value: Value) -> str:
+    """A name that some other program knows."""
+    if not (found := text(value).strip()) or not found.isprintable():
+        raise ValueError("expected a name on one line")
+    return found
+
+
+def options(value: Value) -> tuple[str, ...]:
+    """Another program's options: one line as a shell would split it, or a list of words or of `-x VALUE` pairs."""
+    try:
+        if isinstance(value.content, str):
+            found = shlex.split(text(value).replace("\\\n", " "))
+        else:
+            found = [word for item in words(value) for word in _option_words(item.strip())]
+    except ValueError as error:
+        raise ValueError(f"cannot be split into options: {str(error).lower()}") from None
+    if found and not found[0].startswith("-"):
+        raise ValueError(f"expected options that start with -, not {found[0]!r}")
+    return tuple(found)
+
+
+def _option_words(item: str) -> list[str]:
+    if item.startswith("-") and re.search(r"""(^\S+\s+|=)["']""", item):
+        return shlex.split(item)
+    return item.split(maxsplit=1) if re.match(r"-[^\s=]+\s", item) else [item]
+
+
+def hosts(value: Value) -> tuple[str, ...]:
+    """`node[01-03]` stands for three."""
+    found = [host for item in words(value) for host in hostlists.names(item)]
+    for host, times in Counter(found).items():
+        if not re.fullmatch(r"(ssh://)?[\w\[][\w.@:%+\[\]-]*", host, re.ASCII):
+            raise ValueError(f"{host!r} is not a host. Write it as for ssh: name, user@name or ssh://user@name:port")
+        if times > 1:
+            raise ValueError(f"lists {host} twice. For several ranks on a host, set tasks_per_node")
+        if re.fullmatch(r"[^:/]+:\d+", host):
+            raise ValueError(f"ssh reads a port only in this form: ssh://{host}")
+    return tuple(found)
+
+
 KEYS: dict[str, Reader] = {
     "command": command,
     "name": name,
@@ -223,7 +266,7 @@ KEYS: dict[str, Reader] = {
     "sync": optional(words, ()),
     "outputs": optional(words, ()),
     "app": choice("auto", "generic", *APPS),
-    "backend": choice("auto", "local", auto="local"),
+    "backend": choice("auto", "local", "slurm", "lsf", "ssh"),
     "nodes": count(1),
     "spares": count(0),
     "tasks_per_node": count(1, 4096),
@@ -253,5 +296,16 @@ KEYS: dict[str, Reader] = {
     "restart.hang_timeout": hang_timeout,
     "restart.preload": optional(modules, ()),
     "notices": choice("auto", "none", **dict.fromkeys(_OFF, "none")),
+    "slurm.partition": optional(label),
+    "slurm.account": optional(label),
+    "slurm.qos": optional(label),
+    "slurm.options": optional(options, ()),
+    "lsf.queue": optional(label),
+    "lsf.project": optional(label),
+    "lsf.options": optional(options, ()),
+    "ssh.hosts": hosts,
+    "ssh.options": optional(options, ()),
+    "ssh.python": optional(label),
+    "ssh.directory": label,
 }
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

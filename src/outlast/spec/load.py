@@ -14,6 +14,7 @@ from outlast.errors import UsageError
 from outlast.spec import commands, document, keys, programs
 from outlast.spec.document import Pair, Value
 from outlast.spec.model import Spec, fingerprint
+from outlast.spec.surroundings import surroundings
 
 _INTERPRETER = re.compile(r"python[\d.]*|(ba|z|da)?sh|env|exec|julia|perl|Rscript|node")
 _MOST_MISTAKES = 40
@@ -44,6 +45,7 @@ def load(file: Path | None, overrides: Sequence[Override] = (), command: Sequenc
     settings.values.setdefault("workdir", os.path.normpath(home))
     settings.unwrap_torchrun()
     settings.find_app()
+    settings.find_machines()
     settings.cross_check()
     if settings.mistakes:
         shown, more = settings.mistakes[:_MOST_MISTAKES], len(settings.mistakes) - _MOST_MISTAKES
@@ -158,6 +160,24 @@ class _Settings:
                 self._complain(
                     key, f"is not for {self.values['app']}, which outlast drives: remove it or set app to generic"
                 )
+
+    def find_machines(self) -> None:
+        values, here = self.values, surroundings()
+        if values.get("backend", "auto") == "auto":
+            values["backend"] = here.backend if here else "local"
+        spares, hosts = values.get("spares") or 0, values.get("ssh.hosts", ())
+        if here and here.backend == values["backend"] and "nodes" not in values:
+            values["nodes"] = max(1, len(here.nodes) - spares)
+        if values["backend"] != "ssh" or hosts is None:
+            return
+        wanted = (values.setdefault("nodes", max(1, len(hosts) - spares)) or 1) + spares
+        if not hosts:
+            self._complain("backend", "ssh needs a list of machines in ssh.hosts")
+        elif len(hosts) < wanted:
+            self._complain("ssh.hosts", f"lists {len(hosts)}, and nodes and spares come to {wanted}")
+        # The hosts cannot see the job directory.
+        if values.get("checkpoint.durable", "auto") == "auto":
+            values["checkpoint.durable"] = "none"
 
     def cross_check(self) -> None:
         nodes, scheme = self.values.get("nodes", 1), self.values.get("checkpoint.redundancy") or "auto"

@@ -39,6 +39,10 @@ class Capacity(Struct, frozen=True):
     time_limit: float | None = None
     startup_script: str | None = None
 
+    def window(self, created: float) -> tuple[float | None, float | None]:
+        after, until = self.valid_after, self.valid_until
+        return after.at(created) if after else None, until.at(created) if until else None
+
 
 class Checkpoint(Struct, frozen=True):
     every: Every = Every()
@@ -66,6 +70,26 @@ class Restart(Struct, frozen=True):
     preload: tuple[str, ...] = ()
 
 
+class Slurm(Struct, frozen=True):
+    partition: str | None = None
+    account: str | None = None
+    qos: str | None = None
+    options: tuple[str, ...] = ()
+
+
+class Lsf(Struct, frozen=True):
+    queue: str | None = None
+    project: str | None = None
+    options: tuple[str, ...] = ()
+
+
+class Ssh(Struct, frozen=True):
+    hosts: tuple[str, ...] = ()
+    options: tuple[str, ...] = ()
+    python: str | None = None
+    directory: str = ".outlast"
+
+
 class Spec(Struct, frozen=True):
     command: str | tuple[str, ...]
     name: str
@@ -84,6 +108,9 @@ class Spec(Struct, frozen=True):
     checkpoint: Checkpoint = Checkpoint()
     restart: Restart = Restart()
     notices: str = "auto"
+    slurm: Slurm = Slurm()
+    lsf: Lsf = Lsf()
+    ssh: Ssh = Ssh()
     inputs: dict[str, str] = field(default_factory=dict)
     """No key of the job file: digests of a simulation's input files, where they can be told before it runs."""
 

@@ -14,6 +14,8 @@ from outlast.format.manifest import Manifest
 
 Level = Literal["local", "protected", "durable"]
 Source = Literal["scratch", "peer", "parity", "durable"]
+SPREAD_VARIABLE = "OMPI_OUTLAST_ATTEMPT"
+"""Named so because mpirun passes on to its ranks whatever starts with OMPI_."""
 
 
 class Address(Struct, frozen=True, array_like=True):
@@ -126,6 +128,10 @@ class Assignment(Struct, frozen=True):
     save_signal: int | None = None
     stall_after: int | None = None
     """For drills: no save past this step gets a slot, so the job is sure to be there for its fault."""
+    aliases: dict[str, str] = {}
+    """Further variables, each with the value of one that the agent sets for the rank."""
+    mark: str | None = None
+    """The value of SPREAD_VARIABLE in what a launcher starts on this node, outside the reach of any keeper."""
 
 
 class Phase(IntEnum):
@@ -222,3 +228,5 @@ class Report(Struct, frozen=True):
     standby_error: str | None = None
     stock: Stock | None = None
     attempt: AttemptReport | None = None
+    signals: int = 0
+    """How many warnings a scheduler has sent to the node."""

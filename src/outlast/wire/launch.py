@@ -1,8 +1,18 @@
 """What a back end tells an agent on standard input when it starts one, and where the agent's files go."""
 
+import os
+import signal
+from contextlib import suppress
 from pathlib import Path
 
 from msgspec import Struct
+
+from outlast import disk
+
+SHIELD_VARIABLE = "OUTLAST_SHIELDED"
+"""Set where a scheduler warns by signalling every process of the job, which would kill the workers before they save."""
+WARNINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG)
+_ROOMY = 1 << 30
 
 
 class AgentConfig(Struct, frozen=True):
@@ -17,6 +27,29 @@ class AgentConfig(Struct, frozen=True):
     """The agent writes its port here, and ends when the file is gone and no controller is connected."""
     witness: str
     """Gets the id of a protected checkpoint, so that its loss is noticed even if no controller saw it."""
+    moved: dict[str, str] = {}
+    """Where this node keeps its copy of each of the controller's folders, if they share no file system."""
+
+
+def default_scratch() -> Path:
+    import shutil
+    import tempfile
+
+    with suppress(OSError):
+        if os.access("/dev/shm", os.W_OK) and shutil.disk_usage("/dev/shm").free >= _ROOMY:
+            return Path("/dev/shm")
+    return Path(tempfile.gettempdir())
+
+
+def scratch_home(root: str | None, job: str) -> Path:
+    """Holds the scratch folder of each of the job's nodes on this machine."""
+    return Path(root or default_scratch()) / f"outlast-{job}"
+
+
+def remove_scratch(scratch: Path) -> None:
+    disk.remove_tree(scratch)
+    with suppress(OSError):
+        scratch.parent.rmdir()
 
 
 def worker_log(logs: Path, attempt: int, rank: int, stream: str) -> Path:

@@ -17,6 +17,7 @@ from msgspec import Raw, Struct
 
 from outlast.wire import frames
 from outlast.wire.control import Address
+from outlast.wire.tunnels import Tunnel, through
 
 Received = TypeVar("Received")
 _NOTHING = Raw(b"null")
@@ -66,14 +67,21 @@ class Link(Generic[Received]):
             self._outgoing = message
             self._wake.set()
 
-    def dial(self, address: Address, client: ssl.SSLContext, hello: object, patience: float) -> None:
+    def dial(
+        self, address: Address, client: ssl.SSLContext, hello: object, patience: float, tunnel: Tunnel | None = None
+    ) -> None:
         """Connect, and reconnect after `patience` seconds of silence, until closed."""
+
+        async def connect() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+            if tunnel:
+                return await asyncio.open_connection(sock=through(tunnel), ssl=client, server_hostname="")
+            return await asyncio.open_connection(address.host, address.port, ssl=client)
 
         async def keep_dialling() -> None:
             while True:
                 with suppress(OSError):
                     async with asyncio.timeout(patience):
-                        reader, writer = await asyncio.open_connection(address.host, address.port, ssl=client)
+                        reader, writer = await connect()
                     writer.write(frames.encode(hello))
                     await self._converse(reader, writer, patience)
                 await asyncio.sleep(self.beat / 2)

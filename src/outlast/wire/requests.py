@@ -39,7 +39,13 @@ class Fetch(Struct, frozen=True, tag=True):
     end_block: int
 
 
-Request = Control | Lead | Peek | Inspect | Fetch
+class Leave(Struct, frozen=True, tag=True):
+    """The agent ends. `true` comes back first, once its scratch is gone if that was asked for."""
+
+    wipe: bool
+
+
+Request = Control | Lead | Peek | Inspect | Fetch | Leave
 
 TOKEN_SIZE = 32
 

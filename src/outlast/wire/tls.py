@@ -7,6 +7,7 @@ from pathlib import Path
 
 from outlast import disk
 from outlast.wire.control import Address
+from outlast.wire.tunnels import Tunnel, through
 
 
 def create_identity(path: Path) -> None:
@@ -42,7 +43,11 @@ def context(identity: Path, *, server: bool = False) -> ssl.SSLContext:
     return made
 
 
-def dial(address: Address, client: ssl.SSLContext, timeout: float) -> ssl.SSLSocket:
-    plain = socket.create_connection((address.host, address.port), timeout)
-    plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+def dial(address: Address, client: ssl.SSLContext, timeout: float, tunnel: Tunnel | None = None) -> ssl.SSLSocket:
+    if tunnel:
+        plain = through(tunnel)
+        plain.settimeout(timeout)
+    else:
+        plain = socket.create_connection((address.host, address.port), timeout)
+        plain.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return client.wrap_socket(plain)

@@ -1,0 +1,115 @@
+"""The agents of one allocation, from the side of the controller that lives in it."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import msgspec
+
+from outlast import disk
+from outlast.backends.base import Machine, Site
+from outlast.backends.batch.records import Binding
+from outlast.backends.batch.scheduler import Scheduler
+from outlast.backends.batch.ticket import CHECK_INTERVAL, ENVIRONMENT_VARIABLE, Entry, Ticket, roster
+from outlast.errors import RefusedError
+from outlast.processes import Process
+from outlast.wire import frames, tls
+from outlast.wire.control import Address
+from outlast.wire.requests import Leave
+
+_PORTER = (sys.executable, "-P", "-m", "outlast.backends.batch.porter")
+_QUICK_START, _SLOWEST_START = 3.0, 180.0
+_REACH_PATIENCE, _WIPE_PATIENCE = 1.0, 20.0
+_OF_THE_MOMENT = re.compile(r"timed out|Unable to co|Communication|launch .*failed|not responding|[Nn]ode fail")
+
+
+class Crew:
+    def __init__(self, site: Site, binding: Binding) -> None:
+        self._site, self._binding = site, binding
+        self.folder = site.records / binding.name
+        self._log = site.logs / "nodes" / "launcher.log"
+
+    def start(self, scheduler: Scheduler, ticket: Ticket, remember: Callable[[], None]) -> None:
+        """Does nothing twice: an agent that finds its scratch in use ends at once."""
+        binding = self._binding
+        for folder in (self.folder, self._log.parent):
+            disk.make_directory(folder)
+        disk.write(self.folder / "ticket", json.dumps(msgspec.to_builtins(ticket)).encode(), mode=0o600)
+        commands = scheduler.spread(binding.nodes, binding.home, [*_PORTER, str(self.folder), "launched"])
+        commands += [[*_PORTER, str(self.folder), "direct", binding.home]] if binding.home else []
+        theirs = {name: value for name, value in os.environ.items() if scheduler.is_of_the_job(name)}
+        with (self.folder / "roster").open("ab") as out, self._log.open("ab") as errors:
+            for command in commands[len(binding.launchers) :]:
+                child = subprocess.Popen(
+                    command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=errors,
+                    env=os.environ | {ENVIRONMENT_VARIABLE: json.dumps(theirs)},
+                    start_new_session=True,
+                )
+                binding.launchers.append(Process.of(child.pid))
+                remember()
+        binding.launched_at = time.time()
+        remember()
+        while len(roster(self.folder)) < len(binding.nodes) and time.time() < binding.launched_at + _QUICK_START:
+            time.sleep(0.05)
+
+    def machines(self) -> tuple[Machine, ...]:
+        binding, launching = self._binding, all(each.alive() is not False for each in self._binding.launchers)
+        entries = roster(self.folder)
+        overdue = not launching or time.time() > (binding.launched_at or time.time()) + _SLOWEST_START
+
+        def machine(node: str, entry: Entry | None) -> Machine:
+            if not entry:
+                return Machine(node, "stalled" if overdue else "starting", node)
+            return (
+                Machine(node, "gone", node)
+                if entry.ended
+                else Machine(node, "up", node, Address(entry.host, entry.port))
+            )
+
+        return tuple(machine(node, entries.get(node)) for node in binding.nodes)
+
+    def require_a_start(self) -> None:
+        """Where no agent could start for a lasting reason, another allocation would fare no better."""
+        entries, binding = roster(self.folder), self._binding
+        away = [entries.get(node) for node in binding.nodes if node != binding.home] or [
+            entries.get(binding.home or "")
+        ]
+        if all(entry and (entry.ended or "").startswith("no agent") for entry in away):
+            raise RefusedError(f"{away[0] and away[0].ended}")
+        launchers = binding.launchers[: -1 if binding.home else None]
+        if launchers and not any(away) and not any(each.alive() for each in launchers):
+            words = " ".join(disk.tail(self._log, 3))
+            if not _OF_THE_MOMENT.search(words):
+                raise RefusedError(f"no agent could be started on the job's nodes. {words}")
+
+    def dismiss(self, *, wipe: bool) -> None:
+        """Whoever cannot be reached ends when it misses the ticket, or with the scheduler's job."""
+
+        def tell(entry: Entry) -> None:
+            with suppress(OSError), tls.dial(Address(entry.host, entry.port), client, _REACH_PATIENCE) as line:
+                line.settimeout(_WIPE_PATIENCE)
+                frames.exchange(line, Leave(wipe), bool)
+
+        if live := [entry for entry in roster(self.folder).values() if not entry.ended]:
+            client = tls.context(self._site.identity)
+            with ThreadPoolExecutor(64) as pool:
+                list(pool.map(tell, live))
+        (self.folder / "ticket").unlink(missing_ok=True)
+        for launcher in self._binding.launchers:
+            launcher.kill(signal.SIGTERM)
+        disk.remove_tree(self.folder)
+
+    def disown(self) -> None:
+        """For an earlier stay. A node that the scheduler gave up on may be alive, and still see the job directory."""
+        disk.remove_tree(self.folder)
+        time.sleep(2 * CHECK_INTERVAL)

@@ -1,0 +1,71 @@
+"""When the node that runs the script is lost, the controller goes with it. A survivor then has the job run again."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from outlast import disk
+from outlast.backends.batch import sequels
+from outlast.backends.batch.scheduler import Wishes
+from outlast.backends.batch.ticket import CHECK_INTERVAL, Ticket, roster
+from outlast.backends.registry import scheduler_for
+from outlast.errors import RefusedError, explain
+from outlast.wire import frames, tls
+from outlast.wire.control import Address, Report
+from outlast.wire.launch import node_log
+from outlast.wire.requests import Peek
+
+_STALE_FILES = 120.0
+"""Longer than NFS may show an old lease."""
+
+
+def watch(folder: Path, ticket: Ticket, node: str) -> None:
+    """Both the lease and the script's node have to be silent: either alone may be this node's own trouble."""
+    # The second lookout gives the first one time.
+    rank = [each for each in ticket.nodes if each != ticket.home].index(node)
+    patience, last, since, asked_at = (1 + rank) * max(ticket.heartbeat_timeout, 3 * CHECK_INTERVAL), None, 0.0, None
+    while True:
+        slept_at = time.monotonic()
+        time.sleep(CHECK_INTERVAL)
+        was_suspended = time.monotonic() > slept_at + 3 * CHECK_INTERVAL
+        if was_suspended or last != (last := _beats(Path(ticket.lease))):
+            since = time.monotonic()
+        silence = time.monotonic() - since
+        if silence < patience or not _home_is_lost(folder, ticket, silence > _STALE_FILES + patience):
+            continue
+        try:
+            _rescue(folder, ticket, asked_at or (time.time() if rank else None))
+            return
+        except (OSError, RefusedError) as error:
+            since, asked_at = time.monotonic(), time.time()
+            with suppress(OSError), node_log(Path(ticket.logs), node).open("a") as log:
+                print(f"The controller is gone, and the job cannot be started again: {explain(error)}", file=log)
+
+
+def _beats(lease: Path) -> object:
+    with suppress(OSError):
+        return {name: (lease / name).read_bytes() for name in disk.names_in(lease) if name.endswith(".beat")}
+    return time.monotonic()
+
+
+def _home_is_lost(folder: Path, ticket: Ticket, lease_is_sure: bool) -> bool:
+    if not (entry := roster(folder).get(ticket.home or "")) or entry.ended:
+        return lease_is_sure
+    try:
+        with tls.dial(Address(entry.host, entry.port), tls.context(Path(ticket.identity)), CHECK_INTERVAL) as line:
+            frames.exchange(line, Peek(), Report)
+    except OSError:
+        return True
+    return False
+
+
+def _rescue(folder: Path, ticket: Ticket, asked_at: float | None) -> None:
+    here, scheduler = ticket.here, scheduler_for(ticket.here.backend)
+    job = scheduler.job(here.job)
+    # A requeue would also revive a job that has finished or was cancelled.
+    if not job or job.phase != "running" or not (folder / "ticket").exists() or not ticket.submission:
+        return
+    wishes = Wishes(ticket.allocation, len(here.nodes), tuple(filter(None, [ticket.home])), after=here.job)
+    if not sequels.by_requeue(scheduler, here, job, wishes):
+        sequels.submit_once(scheduler, ticket.submission, wishes, ticket.lineage, asked_at)
+        scheduler.cancel(here.job)

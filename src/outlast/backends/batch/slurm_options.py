@@ -1,0 +1,125 @@
+"""sbatch's options. They go on its command line, where no value needs quoting. No I/O."""
+
+import math
+import os
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from outlast.backends.batch.scheduler import Wishes
+from outlast.spec.model import Spec
+from outlast.spec.surroundings import Surroundings
+
+_SHORT = {"partition": "-p", "exclude": "-x", "nodelist": "-w", "array": "-a"}
+_TO_THE_END_OF_THE_LINE = re.compile(r"\b(JobName|Command|WorkDir|StdErr|StdOut|StdIn|Comment)=(.*)")
+_AS_SHOWN = {
+    "JobName": "job-name",
+    "Partition": "partition",
+    "Account": "account",
+    "QOS": "qos",
+    "TimeLimit": "time",
+    "Reservation": "reservation",
+    "Features": "constraint",
+    "Licenses": "licenses",
+    "ExcNodeList": "exclude",
+    "MinMemoryNode": "mem",
+    "MinMemoryCPU": "mem-per-cpu",
+    "WorkDir": "chdir",
+    "Comment": "comment",
+    "MailUser": "mail-user",
+    "MailType": "mail-type",
+    "ArrayTaskId": "array",
+    "WCKey": "wckey",
+}
+_AS_SET = {
+    "SLURM_NTASKS": "ntasks",
+    "SLURM_NTASKS_PER_NODE": "ntasks-per-node",
+    "SLURM_CPUS_PER_TASK": "cpus-per-task",
+    "SLURM_GPUS": "gpus",
+    "SLURM_GPUS_PER_TASK": "gpus-per-task",
+    "SLURM_CPUS_PER_GPU": "cpus-per-gpu",
+    "SLURM_MEM_PER_GPU": "mem-per-gpu",
+    "SLURM_THREADS_PER_CORE": "threads-per-core",
+}
+
+
+def of_spec(spec: Spec, log: Path) -> tuple[str, ...]:
+    section, limit = spec.slurm, spec.capacity.time_limit
+    chosen = {
+        "job-name": spec.name,
+        "nodes": spec.nodes + spec.spares,
+        "ntasks-per-node": spec.tasks_per_node,
+        "time": limit and math.ceil(limit / 60),
+        "partition": section.partition,
+        "account": section.account,
+        "qos": section.qos,
+        "chdir": spec.workdir,
+        "output": _no_pattern(str(log)),
+    }
+    # Sites that send the signal on preemption then spare the tasks their SIGTERM.
+    fixed = ("--no-kill", "--requeue", "--open-mode=append", "--export=ALL", "--signal=B:USR1@30")
+    return (*(f"--{name}={value}" for name, value in chosen.items() if value), *fixed, *section.options)
+
+
+def of_running_job(shown: Mapping[str, str], here: Surroundings, spec: Spec) -> tuple[str, ...]:
+    """A stored script keeps its #SBATCH lines, and loses what was on sbatch's command line."""
+    chosen = {option: shown.get(field) for field, option in _AS_SHOWN.items()}
+    chosen |= {option: os.environ.get(variable) for variable, option in _AS_SET.items()}
+    chosen |= {
+        option: _no_pattern(shown[field])
+        for field, option in (("StdOut", "output"), ("StdErr", "error"))
+        if field in shown
+    }
+    chosen |= {"nodes": str(len(here.nodes)), "gres": re.sub(r"gres[:/]", "", shown.get("TresPerNode", ""))}
+    switches = {
+        "--exclusive": shown.get("OverSubscribe") == "NO",
+        "--no-requeue": shown.get("Requeue") == "0",
+        "--no-kill": spec.spares > 0,
+        "--open-mode=append": True,
+    }
+    valued = (f"--{name}={value}" for name, value in chosen.items() if value and value != "0")
+    return (*valued, *(switch for switch, is_on in switches.items() if is_on))
+
+
+def with_wishes(options: Sequence[str], wishes: Wishes) -> list[str]:
+    """Of an option given twice the last counts, so ours take in what the user gave."""
+    theirs = re.sub(r" ?outlast-\w+-\d+", "", value(options, "comment") or "")
+    chosen = {
+        "comment": f"{theirs} {wishes.mark}".strip(),
+        "exclude": wishes.exclude and ",".join(filter(None, [value(options, "exclude"), *wishes.exclude])),
+        "nodelist": not value(options, "nodelist") and ",".join(wishes.need),
+        "dependency": wishes.after and f"afterany:{wishes.after}",
+        "begin": wishes.earliest and _from_now(wishes.earliest),
+        "deadline": wishes.deadline and _from_now(wishes.deadline),
+    }
+    return [*options, *(f"--{name}={value}" for name, value in chosen.items() if value)]
+
+
+def value(options: Sequence[str], name: str) -> str | None:
+    found, short = None, _SHORT.get(name, "--")
+    for word, following in zip(options, [*options[1:], None], strict=False):
+        if word in (f"--{name}", short):
+            found = following
+        elif word.startswith(f"--{name}="):
+            found = word.partition("=")[2]
+        elif short != "--" and word.startswith(short):
+            found = word[2:]
+    return found
+
+
+def fields_of(shown: str) -> dict[str, str]:
+    """From `scontrol show job`, leaving out those that are not set."""
+    first = shown.strip().partition("\n\n")[0]
+    fields = dict(re.findall(r"([\w/:]+)=(\S*)", _TO_THE_END_OF_THE_LINE.sub("", first)))
+    fields |= {name: text.rstrip() for name, text in _TO_THE_END_OF_THE_LINE.findall(first)}
+    return {name: text for name, text in fields.items() if text not in ("", "(null)", "N/A", "None")}
+
+
+def _no_pattern(path: str) -> str:
+    """Slurm drops every backslash from an output's name, and no way of writing one is safe."""
+    return os.devnull if "\\" in path else path.replace("%", "%%")
+
+
+def _from_now(moment: float) -> str:
+    return f"now+{max(0, math.ceil(moment - time.time()))}"

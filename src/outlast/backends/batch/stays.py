@@ -1,0 +1,35 @@
+"""A stay is one run of a scheduler's job. No process of it outlives it."""
+
+import os
+
+from outlast.backends.registry import scheduler_for
+from outlast.spec.surroundings import surroundings
+
+LINEAGE_VARIABLE = "OUTLAST_LINEAGE"
+"""In a successor: the id of the job that the user submitted."""
+
+
+def current() -> str | None:
+    return here.stay if (here := surroundings()) else None
+
+
+def is_in(backend: str) -> bool:
+    return (here := surroundings()) is not None and here.backend == backend
+
+
+def lineage() -> str | None:
+    return os.environ.get(LINEAGE_VARIABLE, here.job) if (here := surroundings()) else None
+
+
+def is_over(stay: str) -> bool | None:
+    """None if the scheduler does not know the job."""
+    backend, job, turn = stay.split(maxsplit=2)
+    if (here := surroundings()) and (here.backend, here.job) == (backend, job):
+        return here.turn != turn
+    try:
+        found = scheduler_for(backend).job(job)
+    except OSError:
+        return False
+    if not found:
+        return None
+    return found.phase in ("pending", "ended") or (found.phase == "running" and found.turn not in (None, turn))

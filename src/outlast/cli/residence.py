@@ -1,0 +1,99 @@
+"""Running a job from inside a scheduler's allocation."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+from outlast import disk
+from outlast.backends.base import Residence
+from outlast.backends.batch import stays
+from outlast.backends.registry import scheduler_for
+from outlast.cli.output import say
+from outlast.control import job as jobs
+from outlast.control.job import Audience, HeldJob
+from outlast.errors import Exit, JobHeldError
+from outlast.journal import lease
+from outlast.journal.directory import JobDirectory
+from outlast.spec.surroundings import surroundings
+from outlast.wire.launch import WARNINGS
+
+_MOST_CRASHES = 5
+_A_GOOD_WHILE = 60.0
+
+
+def hold(directory: JobDirectory, audience: Audience) -> HeldJob:
+    """The command that submitted this allocation may not have let go yet."""
+    deadline = time.monotonic() + _A_GOOD_WHILE
+    while True:
+        try:
+            return HeldJob(directory, audience)
+        except JobHeldError:
+            found = lease.holder(directory.lease)
+            if not stays.current() or time.monotonic() > deadline or (found and found[0].stay):
+                raise
+            time.sleep(0.2)
+
+
+def is_rerun(directory: JobDirectory) -> bool:
+    """Whether the scheduler is running a line again whose --fresh or --from has acted."""
+    with suppress(OSError, ValueError):
+        noted = json.loads(directory.last_start.read_bytes())
+        return bool(noted["lineage"] == stays.lineage() and noted["stay"] != stays.current())
+    return False
+
+
+def note_start(directory: JobDirectory) -> None:
+    if stays.current():
+        noted = {"version": 1, "lineage": stays.lineage(), "stay": stays.current()}
+        disk.write(directory.last_start, json.dumps(noted).encode())
+
+
+def supervise(directory: JobDirectory, residence: Residence) -> int:
+    """Run controllers until one ends by its own will. A scheduler does not requeue a script that was killed."""
+    command = [sys.executable, "-P", "-m", "outlast", "_control", str(directory.path), "--residence", residence]
+    child, crashes = None, 0
+
+    def pass_on(number: int, _: object) -> None:
+        # Ctrl-C reaches the controller by itself, and twice would mean "at once".
+        if child and number != signal.SIGINT:
+            child.send_signal(number)
+
+    for number in (*WARNINGS, signal.SIGHUP):
+        signal.signal(number, pass_on)
+    while True:
+        child, started = subprocess.Popen(command, stdin=subprocess.DEVNULL), time.monotonic()
+        code = child.wait()
+        if code >= 0 and (code != Exit.FAILED or jobs.read(directory)[0].outcome):
+            return code
+        crashes = crashes * (time.monotonic() < started + _A_GOOD_WHILE) + 1
+        if crashes > _MOST_CRASHES:
+            say(f"The controller keeps ending. `outlast resume {directory.handle}` carries on once that is fixed.")
+            return Exit.RESUMABLE
+        say(f"The controller ended with {signal.Signals(-code).name if code < 0 else 'an error'}; starting another.")
+        time.sleep(crashes - 1)
+
+
+def hold_back_the_script() -> None:
+    """The job is unfinished, so the script's later lines must not run. Returns only if there are none."""
+    here = surroundings()
+    scheduler = scheduler_for(here.backend) if here else None
+    if not here or not scheduler or not (shell := scheduler.shell()) or shell.pid == os.getpid():
+        return
+    for number in WARNINGS:
+        signal.signal(number, signal.SIG_IGN)
+    pause, is_ending = 1.0, False
+    while not is_ending and shell.alive():
+        try:
+            job = scheduler.job(here.job)
+            if job and job.phase == "running" and job.turn in (None, here.turn):
+                say(f"Ending {scheduler.title} job {here.job}, so that the rest of its script does not run early.")
+                scheduler.cancel(here.job)
+            is_ending = True
+        except OSError:
+            time.sleep(pause := min(60.0, 2 * pause))
+    while not shell.has_ended(_A_GOOD_WHILE):
+        pass

@@ -1,0 +1,36 @@
+"""Reaching an agent through a command, such as `ssh -W`, that carries the stream on its standard input and output."""
+
+import select
+import socket
+import subprocess
+import threading
+from typing import IO
+
+Tunnel = tuple[str, ...]
+
+
+def through(command: Tunnel, errors: IO[bytes] | None = None) -> socket.socket:
+    """The command is ended when the socket is closed, even if it is stuck on a dead network."""
+    ours, theirs = socket.socketpair()
+    stream = theirs.fileno()
+    try:
+        # In a session of its own, so that Ctrl-C does not cut the line that the last save is ordered on.
+        process = subprocess.Popen(
+            command, stdin=stream, stdout=stream, stderr=errors or subprocess.DEVNULL, start_new_session=True
+        )
+    except OSError:
+        ours.close()
+        theirs.close()
+        raise
+    threading.Thread(target=_end_together, args=(process, theirs), daemon=True).start()
+    return ours
+
+
+def _end_together(process: "subprocess.Popen[bytes]", stream: socket.socket) -> None:
+    hang_up = select.poll()
+    hang_up.register(stream, select.POLLHUP)
+    with stream:
+        while process.poll() is None and not hang_up.poll(500):
+            pass
+    process.terminate()
+    process.wait()
