@@ -22,9 +22,8 @@ from outlast.units import format_duration, format_local_time, format_time, parse
 def list_jobs(folders: tuple[Path, ...], as_json: bool) -> None:
     """List the jobs here, or in the given folders."""
     found: list[tuple[JobDirectory, dict[str, Any]]] = []
-    for folder in (each.absolute() for each in folders or [Path()]):
-        own = [JobDirectory(folder)] if JobDirectory(folder).exists() else []
-        for directory in own or directories.jobs_in(folder / directories.HOME) or directories.jobs_in(folder):
+    for folder in folders or [Path()]:
+        for directory in directories.jobs_at(folder):
             try:
                 found.append((directory, statuses.status(directory, peeking=False)))
             except JournalError as error:

@@ -120,7 +120,9 @@ def _running(state: State, seen: Observation, reports: Reports, team: TeamReport
     if team.gave_up and not state.ending:
         return [AttemptStopping(Phase.HALT, "job_error", team.gave_up.message, 0)]
     if team.hang:
-        return [AttemptStopping(Phase.HALT, "hang", f"rank {team.hung_rank} {team.hang}", team.hung_rank)]
+        return [
+            AttemptStopping(Phase.HALT, "hang", f"rank {team.hung_rank} {team.hang}", team.hung_rank, team.hung_for)
+        ]
     if state.ending:
         last_save = Phase.FLUSH if state.ending.outcome == "finished" else Phase.SAVE
         return [AttemptStopping(last_save, state.ending.cause, state.ending.detail)]

@@ -25,15 +25,20 @@ def verdict(attempt: Attempt, reports: Mapping[str, AttemptReport], team: TeamRe
             )
         if detail := cut_off(reports):
             return ev.AttemptEnded(number, "node_loss", detail, attempt.stop_since, step)
+    last_alive = attempt.stop_since - stop.quiet_for
+    if stop.cause is None:
+        # It may have finished long ago, while there was no controller.
+        times = [exit.time for report in reports.values() for exit in report.exits]
+        last_alive = min(last_alive, max(times, default=last_alive))
     if stop.cause not in OWN_FAULTS:
-        return ev.AttemptEnded(number, stop.cause, stop.detail, attempt.stop_since, step)
+        return ev.AttemptEnded(number, stop.cause, stop.detail, last_alive, step)
     exits = failures(reports)
     cause, detail, rank = stop.cause, stop.detail, stop.rank
     if exits and cause != "hang":
         cause = "out_of_memory" if exits[0].how == "out_of_memory" else "job_error"
         detail, rank = describe_exit(exits[0]), exits[0].rank
     node = next((node for node, report in reports.items() for exit in report.exits if exit.rank == rank), None)
-    return ev.AttemptEnded(number, cause, detail, attempt.stop_since, step, rank, node, tuple(exits))
+    return ev.AttemptEnded(number, cause, detail, last_alive, step, rank, node, tuple(exits))
 
 
 def failures(reports: Mapping[str, AttemptReport]) -> list[WorkerExit]:

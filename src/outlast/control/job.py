@@ -19,7 +19,7 @@ from outlast.errors import JobHeldError
 from outlast.journal import log
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import ControllerStarted, Event
-from outlast.journal.lease import Lease
+from outlast.journal.lease import Lease, last_beat
 from outlast.spec.model import Spec
 
 
@@ -32,7 +32,7 @@ class Live(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """Saves readers the replay. It counts only while the journal ends where it says."""
+    """Saves readers the replay, up to the position that it gives."""
 
     written_by: str
     position: log.Position
@@ -59,12 +59,15 @@ def read(directory: JobDirectory) -> tuple[State, Live]:
     snapshot = None
     with suppress(OSError, msgspec.DecodeError):
         snapshot = msgspec.json.decode(directory.snapshot.read_bytes(), type=Snapshot)
-    if snapshot and (snapshot.written_by, snapshot.position) == (__version__, log.position(directory.journal)):
-        return snapshot.state, snapshot.live
-    state, _ = replay(directory)
+    state, entries = None, log.read(directory.journal)
+    attempt = snapshot and (snapshot.state.id, snapshot.state.serial)
+    usable = snapshot is not None and snapshot.written_by == __version__
+    if snapshot and usable and (later := log.read_after(directory.journal, snapshot.position)) is not None:
+        state, entries = snapshot.state, later
+    for entry in entries:
+        state = apply(state, entry.event, entry.time)
     assert state
-    same_attempt = snapshot is not None and (snapshot.state.id, snapshot.state.serial) == (state.id, state.serial)
-    return state, snapshot.live if snapshot and same_attempt else Live()
+    return state, snapshot.live if snapshot and attempt == (state.id, state.serial) else Live()
 
 
 def backend_of(directory: JobDirectory, job_id: str, spec: Spec, residence: Residence | None = None) -> Backend:
@@ -106,7 +109,8 @@ class HeldJob:
             self.audience.event(entry.event, self._state)
 
     def announce(self) -> None:
-        self.record([ControllerStarted(self.lease.epoch, socket.gethostname(), os.getpid())])
+        beat = last_beat(self.directory.lease)
+        self.record([ControllerStarted(self.lease.epoch, socket.gethostname(), os.getpid(), beat)])
 
     @property
     def seq(self) -> int:

@@ -160,7 +160,16 @@ def _leadership(state: State, attempt: Attempt, team: tuple[Peer, ...]) -> Leade
         hang_timeout=spec.restart.hang_timeout,
         hangs_so_far=state.hangs,
         program=spec.program,
+        faults_so_far=state.total_interruptions + state.total_failures,
+        save_cost=_save_cost(state),
     )
+
+
+def _save_cost(state: State) -> float | None:
+    """With no parity it is the flush that protects, and that runs beside the job."""
+    if not (blocked := state.costs.get("local")):
+        return None
+    return blocked + (state.costs.get("protected", 0) if state.spec.redundancy != "none" else 0)
 
 
 def _mtbi(state: State) -> float:

@@ -106,6 +106,8 @@ class State(Struct):
 
     marks: dict[Level, Mark] = field(default_factory=dict)
     furthest: dict[Level, int] = field(default_factory=dict)
+    costs: dict[Level, float] = field(default_factory=dict)
+    """Seconds that the latest checkpoint took to reach each level."""
     vaults: list[str] = field(default_factory=list)
     passed_over: list[ev.CheckpointPassedOver] = field(default_factory=list)
     set_aside: list[Span] = field(default_factory=list)
@@ -289,6 +291,7 @@ def _apply_to_checkpoints(state: State, event: Event) -> None:
     match event:
         case ev.CheckpointReached():
             state.marks[event.level] = Mark(event.checkpoint, event.at, event.size)
+            state.costs[event.level] = event.seconds
             if event.level == "protected" and state.attempt and event.checkpoint.attempt == state.attempt.plan.attempt:
                 state.custodians = {*state.nodes, *state.attempt.plan.nodes}
             # Saving the same steps again is no progress: a job that always dies at one step must run out.

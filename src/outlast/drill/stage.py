@@ -40,6 +40,7 @@ class Stage:
             workdir=str(self.workdir),
             backend="local",
             notices="none",
+            notify=(),
             capacity=Capacity(startup_script=spec.capacity.startup_script),
             checkpoint=replace(
                 spec.checkpoint, every=every, durable="none" if spec.checkpoint.durable == "none" else "auto"

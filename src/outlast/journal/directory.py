@@ -105,6 +105,12 @@ def jobs_in(folder: Path) -> list[JobDirectory]:
     return [job for job in candidates if job.exists()]
 
 
+def jobs_at(folder: Path) -> list[JobDirectory]:
+    """`folder` may be a job directory, a place where jobs were started, or a folder of job directories."""
+    folder = folder.absolute()
+    return [JobDirectory(folder)] if JobDirectory(folder).exists() else jobs_in(folder / HOME) or jobs_in(folder)
+
+
 def find(job: str | None) -> JobDirectory:
     """From a name or a directory; with neither, the only job here."""
     home = Path.cwd() / HOME

@@ -53,6 +53,8 @@ class ControllerStarted(_Event, frozen=True):
     epoch: int
     host: str
     pid: int
+    last_beat: float | None = None
+    """Of an earlier controller that died. Nobody was watching the job from then on."""
 
 
 class JobResumed(_Event, frozen=True):
@@ -173,6 +175,8 @@ class AttemptStopping(_Event, frozen=True):
     cause: Cause | None = None
     detail: str = ""
     rank: int | None = None
+    quiet_for: float = 0
+    """How long a hang had lasted when it was noticed."""
 
 
 class AttemptEnded(_Event, frozen=True):

@@ -38,6 +38,16 @@ def holder(folder: Path) -> tuple[Holder, bool | None] | None:
     return found, False if (folder / f"{epoch}.released").exists() else found.process.alive()
 
 
+def last_beat(folder: Path) -> float | None:
+    """When a holder that has not let go last renewed, by the file system's clock. For accounting, never for safety."""
+    times = []
+    for name in disk.names_in(folder):
+        if name.endswith(".beat"):
+            with suppress(FileNotFoundError):
+                times.append((folder / name).stat().st_mtime)
+    return max(times, default=None)
+
+
 class Lease:
     def __init__(self, folder: Path, epoch: int) -> None:
         self._folder, self.epoch, self._beats = folder, epoch, 0

@@ -24,6 +24,8 @@ def _flatten(section: Struct, prefix: str) -> Iterator[tuple[str, object]]:
         value = getattr(section, field.name)
         if isinstance(value, Capacity | Checkpoint | Restart | Slurm | Lsf | Ssh):
             yield from _flatten(value, f"{field.name}.")
+        elif field.name == "notify":
+            yield field.name, "; ".join(map(str, value)) or None
         elif isinstance(value, dict):
             yield from ((f"{field.name}.{name}", text) for name, text in value.items())
         else:

@@ -61,7 +61,7 @@ def read_text(path: Path, what: str) -> str:
         raise _Unreadable(f"cannot read {what}. {explain(error)}") from None
     if len(data) > MAX_BYTES:
         raise _Unreadable(f"{path}: over 1 MB, too large to be {what}")
-    return _decode(data, path)
+    return decode(data, path)
 
 
 def parse(text: str, source: str) -> Value:
@@ -96,7 +96,7 @@ def _describe(error: Any, text: str) -> tuple[int, str]:
     return min(line, text.count("\n") + 1), f"not valid YAML: {error.problem}"
 
 
-def _decode(data: bytes, path: Path) -> str:
+def decode(data: bytes, path: Path) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         encoding = "utf-32"
     elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

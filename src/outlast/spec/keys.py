@@ -14,6 +14,7 @@ from outlast.spec import hostlists
 from outlast.spec.document import Value, pairs_of
 from outlast.spec.model import Every, Moment
 from outlast.spec.programs import APPS
+from outlast.spec.receivers import receivers
 from outlast.units import parse_duration, parse_time
 
 Reader = Callable[[Value], object]
@@ -296,6 +297,7 @@ KEYS: dict[str, Reader] = {
     "restart.hang_timeout": hang_timeout,
     "restart.preload": optional(modules, ()),
     "notices": choice("auto", "none", **dict.fromkeys(_OFF, "none")),
+    "notify": optional(receivers, ()),
     "slurm.partition": optional(label),
     "slurm.account": optional(label),
     "slurm.qos": optional(label),

@@ -91,6 +91,10 @@ class Leadership(Struct, frozen=True):
     hang_timeout: float | Literal["auto", "never"]
     hangs_so_far: int
     program: str
+    faults_so_far: int = 0
+    """How many interruptions `mtbi` rests on."""
+    save_cost: float | None = None
+    """As an earlier attempt measured it."""
 
 
 class OwnFiles(Struct, frozen=True):
@@ -200,6 +204,7 @@ class TeamReport(Struct, frozen=True):
     """The latest of SAVE, HALT and FLUSH whose work is complete."""
     hang: str | None = None
     hung_rank: int | None = None
+    hung_for: float = 0
     problems: dict[str, str] = field(default_factory=dict)
     gave_up: Complaint | None = None
 
