@@ -1,17 +1,36 @@
-"""How often to checkpoint."""
+"""How often to checkpoint. The leader follows these rules, and `outlast plan` replays the same against a trace."""
 
 import math
+
+FIRST_AUTO_INTERVAL = 30.0
+"""`every: auto` knows nothing of a save's cost until it has seen one."""
+SHORTEST_AUTO_INTERVAL = 10.0
 
 # Assumed until a job has a history of its own: seconds between interruptions of one node.
 _PRIOR_NODE_MTBI = {"on-demand": 30 * 86400.0, "reserved": 30 * 86400.0, "spot": 12 * 3600.0}
 
 
 def expected_mtbi(tier: str, nodes: int, uptime: float, interruptions: int) -> float:
-    """Mean time between interruptions, from a prior that each one seen pulls towards the job's own rate."""
-    rate = nodes / _PRIOR_NODE_MTBI[tier]
+    """Mean time between interruptions: the job's own figure, with the prior counted as one more sample.
+
+    A prior that promises more than the job has seen is dropped, as a month of it would outweigh many a crash.
+    """
+    prior = _PRIOR_NODE_MTBI[tier] / nodes
     if interruptions:
-        rate = max(rate, interruptions / max(uptime, 1.0))
-    return 1 / rate
+        prior = min(prior, max(uptime, 1.0) / interruptions)
+    return (prior + uptime) / (interruptions + 1)
+
+
+def auto_interval(
+    mtbi: float, faults: int, running_for: float, save_cost: float | None, flush_time: float = 0
+) -> float:
+    """`mtbi` is what was expected when this attempt began, after that many `faults`. Each quiet hour raises it.
+
+    `flush_time` is for a job that only durable storage protects: saves between two flushes would be for nothing.
+    """
+    if save_cost is None:
+        return FIRST_AUTO_INTERVAL
+    return max(SHORTEST_AUTO_INTERVAL, flush_time, daly(save_cost, mtbi + running_for / (faults + 1)))
 
 
 def daly(save_time: float, mtbi: float) -> float:

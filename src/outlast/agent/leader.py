@@ -41,6 +41,7 @@ class Leader:
         self._calls = Calls(lead, self._origin, time.monotonic())
         self._hangs = HangWatch(lead, assignment.heartbeat_timeout, time.monotonic())
         self._verdict: tuple[int, str] | None = None
+        self._hung_for = 0.0
         self._phase, self._phase_done, self._phase_since = Phase.RUN, Phase.RUN, 0.0
         self._saves_asked, self._since = 0, time.monotonic()
         self._committing: asyncio.Task[None] | None = None
@@ -68,7 +69,7 @@ class Leader:
         commit.advance(standings, time.time(), hurry=order.phase >= Phase.FLUSH)
         progress = commit.progress()
         if order.phase <= Phase.SAVE:
-            calls.advance(standings, commit.common, commit.cost, now, idle=commit.settled)
+            calls.advance(standings, commit.common, commit.costs, now, idle=commit.settled)
         for position, link in enumerate(self.links.values()):
             link.send(Directive(calls.call, progress, commit.guards.get(position)))
         if commit.to_commit and not (self._committing and not self._committing.done()):
@@ -81,6 +82,7 @@ class Leader:
         if order.phase == Phase.RUN and not self._verdict:
             busy = not commit.settled or progress.flush is not None or progress.protected != commit.guarded
             self._verdict = self._hangs.judge(pulses, now, store_is_busy=busy)
+            self._hung_for = max(max(each.quiet_for, each.frozen_for) for each in pulses) if self._verdict else 0
         checkpointing = bool(self._origin or self._assignment.own_files or self._assignment.save_signal)
         checkpointing |= any(pulse.checkpointing for pulse in pulses)
         self._note_phase_done(standings, now, checkpointing=checkpointing)
@@ -97,6 +99,7 @@ class Leader:
             phase_done=self._phase_done,
             hung_rank=self._verdict[0] if self._verdict else None,
             hang=self._verdict[1] if self._verdict else None,
+            hung_for=self._hung_for,
             problems=problems,
             gave_up=next((pulse.gave_up for pulse in pulses if pulse.gave_up), None),
         )

@@ -9,13 +9,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from outlast.format.identity import CheckpointId
-from outlast.interval import daly
+from outlast.interval import auto_interval
+from outlast.store.commit import Costs
 from outlast.wire.control import Leadership
 from outlast.wire.team import Call, Standing
 
-FIRST_AUTO_INTERVAL = 30.0
-"""`every: auto` knows nothing of a save's cost until it has seen one."""
-SHORTEST_AUTO_INTERVAL = 10.0
 _REPEAT_AFTER = 5.0
 """An unanswered call is not repeated sooner: a program signalled without pause never lets its files settle."""
 
@@ -23,7 +21,7 @@ _REPEAT_AFTER = 5.0
 class Calls:
     def __init__(self, lead: Leadership, origin: CheckpointId | None, now: float) -> None:
         self._lead, self._common, self._rested_since = lead, origin, now
-        self._needs_round = False
+        self._began, self._needs_round = now, False
         self.call = Call()
 
     def ask(self, now: float, *, last: bool = False, urgent: bool = True) -> None:
@@ -34,13 +32,13 @@ class Calls:
         self._needs_round, self._rested_since = True, now
 
     def advance(
-        self, standings: Sequence[Standing], common: CheckpointId | None, cost: float | None, now: float, *, idle: bool
+        self, standings: Sequence[Standing], common: CheckpointId | None, costs: Costs, now: float, *, idle: bool
     ) -> None:
         """`idle` says that no checkpoint is being protected: a call before then would only make ranks wait."""
         if common != self._common:
             self._common, self._rested_since, self._needs_round = common, now, False
             self.call = replace(self.call, wanted=False, urgent=False)
-        interval = self._interval(cost)
+        interval = self._interval(costs, now)
         if interval is not None and idle and now >= self._rested_since + interval:
             self.ask(now, urgent=False)
         # A rank still short of the last target would miss it if the next round began.
@@ -50,10 +48,8 @@ class Calls:
         if self.call.round and self.call.target is None and closed:
             self.call = replace(self.call, target=max(each.closed_at_step for each in standings) + 1)
 
-    def _interval(self, cost: float | None) -> float | None:
-        if self._lead.interval != "auto":
-            interval = self._lead.interval
-            return max(interval, _REPEAT_AFTER) if interval and self.call.wanted else interval
-        if cost is None:
-            return FIRST_AUTO_INTERVAL
-        return max(SHORTEST_AUTO_INTERVAL, daly(cost, self._lead.mtbi))
+    def _interval(self, costs: Costs, now: float) -> float | None:
+        lead = self._lead
+        if lead.interval != "auto":
+            return max(lead.interval, _REPEAT_AFTER) if lead.interval and self.call.wanted else lead.interval
+        return auto_interval(lead.mtbi, lead.faults_so_far, now - self._began, costs.save, costs.protecting_flush)

@@ -6,6 +6,7 @@ only when `Progress` no longer names its checkpoint, so a newer one is whole bef
 
 from collections import deque
 from collections.abc import Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 from outlast.format.identity import CheckpointId, Extent, Piece
@@ -16,11 +17,19 @@ from outlast.wire.team import Failure, Flush, Guard, Progress, Standing
 FLUSH_TRIES = 3
 """After this many failures in a row, nothing waits for durable storage any more. It is still retried."""
 _UNMATCHED_BEFORE_WARNING = 3
+_COSTS_REMEMBERED = 5
 
 
 class Contents(NamedTuple):
     extent: Extent
     pieces: tuple[Piece, ...]
+
+
+class Costs(NamedTuple):
+    save: float | None
+    """Seconds until a checkpoint is as safe as scratch can make it. Flushing runs beside the job, and is no part."""
+    protecting_flush: float = 0
+    """Seconds that a flush takes, where there is no parity and only that protects."""
 
 
 class Commit:
@@ -49,7 +58,8 @@ class Commit:
         """Every node is done: write the manifest or, on `flush_error`, clear up. Then call `committed`."""
         self.flush_error: str | None = None
 
-        self.cost: float | None = None
+        self.costs = Costs(lead.save_cost)
+        self._save_costs: deque[float] = deque(maxlen=_COSTS_REMEMBERED)
         self.milestones: deque[Milestone] = deque(maxlen=24)
         self.problems: dict[str, str] = {}
 
@@ -95,6 +105,8 @@ class Commit:
             return
         self._durable, self._flush_failures = checkpoint, 0
         self.problems.pop("durable", None)
+        if not self._groups:
+            self.costs = Costs(self.costs.save, now - self._flush_since)
         levels: tuple[Level, ...] = ("durable",) if self._groups else ("protected", "durable")
         for level in levels:
             self._reach(level, checkpoint, self.flush_contents, now, now - self._flush_since)
@@ -138,7 +150,9 @@ class Commit:
             if self._groups or not self._has_vault:
                 self._reach("protected", checkpoint, self._sealed, now, now - self._sealing_since)
             if checkpoint != self._origin:
-                self.cost = blocked + max(0.0, now - self._sealing_since)
+                # The first use of each slot pays for fresh pages, and any one save may meet a busy machine.
+                self._save_costs.append(blocked + max(0.0, now - self._sealing_since))
+                self.costs = Costs(median_low(self._save_costs), self.costs.protecting_flush)
             self.guarded, self._guarded_contents = checkpoint, self._sealed
             self._sealing, self._sealed, self.guards = None, None, {}
             self.problems.pop("scratch", None)
