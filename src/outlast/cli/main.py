@@ -24,6 +24,8 @@ _MODULES = {
     "resume": "launch",
     "cancel": "steer",
     "checkpoint": "checkpoint",
+    "report": "report",
+    "plan": "plan",
     "_control": "launch",
 }
 

@@ -1,0 +1,117 @@
+"""What a job's history or a trace has to say to the planner, and where each figure comes from."""
+
+from statistics import fmean, median
+from typing import NamedTuple
+
+from outlast.errors import UsageError
+from outlast.interval import expected_mtbi
+from outlast.metrics.ledger import Ledger
+from outlast.metrics.report import report
+from outlast.metrics.trace.report import fleet, gaps_between_faults
+from outlast.metrics.trace.subjects import Subject, Trace
+from outlast.units import plural
+
+_RECENT = 20
+
+
+class Finding(NamedTuple):
+    seconds: float
+    basis: str
+
+
+class Failures(NamedTuple):
+    times: list[float]
+    between_starts: bool
+    """Whether they run from one failure to the next, or only from the restart's end."""
+    nodes: int
+    findings: dict[str, Finding]
+
+
+def prior(tier: str, nodes: int) -> Finding:
+    return Finding(expected_mtbi(tier, nodes, 0, 0), f"assumed for {plural(nodes, f'{tier} node')}")
+
+
+def from_history(ledger: Ledger, total_steps: int | None) -> dict[str, Finding]:
+    history, figures = ledger.history, report(ledger)
+    spec = history.spec
+    # A suspension or a time limit ends with a save, so no interval would have spared it anything.
+    faults = [each for each in figures.incidents if each.cause not in ("user", "time_limit")]
+    tier, mtbi = spec.capacity.tier, prior(spec.capacity.tier, spec.nodes)
+    seen = plural(len(faults), "interruption")
+    basis = f"from the job's {seen}, and the prior" if faults else f"{mtbi.basis}, as the job has had no interruption"
+    found = {"mtbi": Finding(expected_mtbi(tier, spec.nodes, figures.uptime_s or 0, len(faults)), basis)}
+    local, protected, durable = (
+        [each.seconds for each in history.checkpoints[level][-_RECENT:] if each.seconds]
+        for level in ("local", "protected", "durable")
+    )
+    parity = protected if spec.redundancy != "none" else []
+    if local or parity:
+        cost = sum(median(each) for each in (local, parity) if each)
+        found["save_time"] = Finding(cost, f"the median of the job's last {plural(len(local or parity), 'save')}")
+    if durable and parity:
+        found["flush_time"] = Finding(median(durable), "the median of the job's latest")
+    attended = {run.attempt for run in ledger.runs if run.given_up is None}
+    if recoveries := [each.recovery_s for each in faults if each.recovery_s and each.attempt in attended]:
+        found["restart_time"] = Finding(fmean(recoveries), "the job's mean time to recover")
+    elif ledger.runs and figures.startup_s:
+        found["restart_time"] = Finding(figures.startup_s, "the job's startup")
+    work, saves = (figures.time_s or {}).get("productive"), history.checkpoints["local"]
+    if work and history.outcome == "finished":
+        found["runtime"] = Finding(work, "the job's productive time")
+    elif total_steps and saves and (done := ledger.work_in(saves[-1].checkpoint)):
+        found["runtime"] = Finding(done * total_steps / saves[-1].checkpoint.step, "at the job's pace so far")
+    return found
+
+
+def from_trace(trace: Trace, name: str | None, nodes: int | None) -> Failures:
+    """By the job if the trace has one, else by its nodes, else by its one pool."""
+    job, pools, machines = trace.job(name), trace.subjects["pool"], trace.subjects["node"]
+    if not job and machines:
+        return _from_nodes(machines, trace.end, nodes)
+    if not job and len(pools) > 1:
+        raise UsageError(f"the trace has {len(pools)} pools and no job. Leave in it only the pool to plan for.")
+    subject = job or pools[0]
+    if nodes:
+        raise UsageError(f"--nodes cannot scale the failures of {subject.name}, whose size the trace does not give")
+    figures = subject.availability.figures(trace.end)
+    times = _some(list(figures.times_between_interruptions_s))
+    found = {"mtbi": Finding(fmean(times), f"over {plural(len(times), 'uptime')} of {subject.name}")}
+    if figures.mttr_s is not None:
+        found["restart_time"] = Finding(figures.mttr_s, f"the mean time to recover of {subject.name}")
+    return Failures(times, False, 1, found)
+
+
+def _from_nodes(machines: list[Subject], end: float, nodes: int | None) -> Failures:
+    """A node's repair time is left out: the job restarts on a spare."""
+    whole = fleet(machines, end)
+    lifetimes = whole.node_mtbf_s is not None and whole.repair_mean_s is None
+    if lifetimes and len({machine.first.time for machine in machines}) > 1:
+        times, size, basis = _end_to_end(machines, end), 1, f"from the lifetimes of {plural(whole.nodes, 'node')}"
+    else:
+        times, size = gaps_between_faults(machines), whole.nodes
+        basis = f"from {plural(whole.faults, 'fault')} of {plural(size, 'node')}"
+    if nodes and whole.node_mtbf_s is None:
+        raise UsageError(
+            "--nodes needs the size of the fleet, but some nodes are first heard of when they fail. "
+            "Begin the trace with an `up` row for every node, those that never fail too."
+        )
+    times = _some([time * size / (nodes or size) for time in times])
+    scope = f"for a job on {nodes or ('all of them' if size > 1 else 'one')}"
+    return Failures(times, size > 1, nodes or size, {"mtbi": Finding(fmean(times), f"{basis}, {scope}")})
+
+
+def _end_to_end(machines: list[Subject], end: float) -> list[float]:
+    """As if each were replaced by the next. One that did not fail hands its time on: to drop it would understate."""
+    times, carried = [], 0.0
+    for machine in sorted(machines, key=lambda each: each.first.time):
+        carried += machine.availability.uptime(end)
+        if machine.faults:
+            times.append(carried)
+            carried = 0
+    return [*times[:-1], times[-1] + carried] if times else []
+
+
+def _some(times: list[float]) -> list[float]:
+    if not any(times):
+        raise UsageError("the trace has too few failures to tell the time between them. Give --mtbi instead.")
+    return times

@@ -1,0 +1,210 @@
+"""What a job was doing at every moment, from its journal. Entries can be added as they are written."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from outlast.journal import events as ev
+from outlast.journal.events import Outcome
+from outlast.journal.log import Entry
+from outlast.metrics.pool import Pool
+from outlast.metrics.runs import Run, Sample
+from outlast.wire.control import Level, Phase
+
+Activity = Literal[
+    "queued",
+    "provisioning",
+    "starting",
+    "restoring",
+    "productive",
+    "saving",
+    "lost_work",
+    "recovering",
+    "suspended",
+    "unknown",
+]
+
+
+class Turn(NamedTuple):
+    """Holds until the next. Whether a run's work counts is known only later."""
+
+    time: float
+    to: Activity | Run
+
+
+class _Gap(NamedTuple):
+    """A time with no controller, in which the workers have shown no sign of life."""
+
+    start: float
+    end: float
+
+
+class History:
+    def __init__(self, first: Entry) -> None:
+        assert isinstance(first.event, ev.JobCreated)
+        self.spec, self.created = first.event.spec, first.time
+        self.latest = first.time
+        self.outcome: Outcome | None = None
+        self.ending: ev.JobEnding | None = None
+        self.turns = [Turn(first.time, "queued")]
+        self.runs: list[Run] = []
+        self.pool = Pool(self.spec.backend)
+        self.checkpoints: dict[Level, list[ev.CheckpointReached]] = {"local": [], "protected": [], "durable": []}
+        self._plan: ev.AttemptPlanned | None = None
+        self._run: Run | None = None
+        self._run_turn = 0
+        self._interrupted = False
+        self._gap: _Gap | None = None
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry]) -> "History":
+        history = cls(next(rest := iter(entries)))
+        for entry in rest:
+            history.add(entry)
+        return history
+
+    def add(self, entry: Entry) -> None:
+        # Controllers on different hosts, or a clock that is set, must not make time run backwards.
+        event, time = entry.event, max(entry.time, self.latest)
+        if isinstance(event, ev.CheckpointReached):
+            self._add_checkpoint(event, time)
+        else:
+            self._add_to_job(event, time)
+            self._add_to_pool(event, time)
+            self._add_to_attempt(event, time)
+            self._turn(time, self._activity())
+        self.latest = time
+
+    def _add_checkpoint(self, event: ev.CheckpointReached, time: float) -> None:
+        self.checkpoints[event.level].append(event)
+        if event.level == "local" and self._run and event.checkpoint.attempt == self._run.attempt:
+            at = min(event.at, time)
+            self._run.add_save(event.checkpoint, at, event.seconds)
+            if self._gap and at > self._gap.start:
+                self._gap = _Gap(at, self._gap.end) if at < self._gap.end else None
+
+    def _add_to_job(self, event: ev.Event, time: float) -> None:
+        match event:
+            case ev.SettingsChanged():
+                self.spec = event.spec
+            case ev.ControllerStarted():
+                start = self._last_sign(min(time, max(self.latest, event.last_beat or 0)))
+                self._gap = _Gap(start, time)
+                if not self.needs_no_controller and not isinstance(self.turns[-1].to, Run):
+                    self._turn(start, "unknown")
+            case ev.JobResumed():
+                if self.outcome:
+                    self.pool.waiting = "queued"
+                self.outcome = self.ending = None
+                self._interrupted = False
+            case ev.JobEnding():
+                self.ending = event
+                if self._run and (event.outcome == "finished" or self._run.down is None):
+                    self._run.for_good = event.outcome in ("finished", "cancelled")
+                if self._run and event.outcome == "finished":
+                    self._stop(self._run, time, time)
+            case ev.JobEnded():
+                self.outcome = event.outcome
+                self.pool.let_go(time, wanted=False)
+                last = next((run for run in reversed(self.runs) if run.up is not None), None)
+                if last and last.given_up is None:
+                    last.given_up = time
+
+    def _add_to_pool(self, event: ev.Event, time: float) -> None:
+        match event:
+            case ev.JobResumed() if self.pool.asked and self.pool.availability.state == "idle":
+                self.pool.availability.note("down", time)
+            case ev.AllocationRequested():
+                self.pool.requested(event, time)
+            case ev.AllocationChanged():
+                self.pool.changed(event)
+            case ev.AllocationAbandoned():
+                self.pool.let_go(self._last_sign(time) if self._run else time, wanted=not self.ending)
+            case ev.NodeJoined():
+                self.pool.joined(event.name, self.spec.nodes, time)
+                self._gap = self._gap if self._run else None
+            case ev.NodesLost():
+                self.pool.lost(event, self._last_sign(min(event.last_seen, time)), self.spec.nodes, time)
+
+    def _add_to_attempt(self, event: ev.Event, time: float) -> None:
+        run = self._run
+        match event:
+            case ev.AttemptPlanned():
+                self._plan = event
+                self.pool.place(event.nodes, time)
+            case ev.AttemptLaunched() if self._plan:
+                self._run = Run(event.attempt, self._plan.nodes, self._plan.origin, tuple(event.sources), time)
+                self.runs.append(self._run)
+            case ev.AttemptRunning() if run and run.down is None:
+                run.up, self._interrupted, self._gap = time, False, None
+                self._turn(time, run)
+                self._run_turn = len(self.turns)
+            case ev.AttemptProgressed() if run:
+                run.first_step = Sample(time, event.step)
+            case ev.NodesLost() if run and (members := tuple(set(event.names).intersection(run.nodes))):
+                run.lost = min(run.lost, event.last_seen)
+                run.suspects = tuple(sorted((*run.suspects, *members))) if self.pool.held else run.suspects
+            case ev.AttemptStopping() if run and run.down is None:
+                run.orderly = event.phase in (Phase.SAVE, Phase.FLUSH) or event.cause == "user"
+                run.detail = event.detail
+                self._stop(run, time - event.quiet_for, time)
+            case ev.AttemptEnded():
+                if run:
+                    self._end(run, event, time)
+                self._plan = self._run = None
+                self._interrupted = True
+
+    def _end(self, run: Run, end: ev.AttemptEnded, time: float) -> None:
+        run.cause, run.detail, run.rank, run.last_step = end.cause, end.detail, end.rank, end.step
+        if end.cause in ev.OWN_FAULTS:
+            run.suspects = (end.node,) if end.node else ()
+        elif end.cause not in ev.MACHINE_FAULTS or end.cause == "time_limit":
+            run.suspects = ()
+        # A controller that was there has noticed an exit within milliseconds, and on one clock.
+        unwatched = end.exits and self._last_sign(end.last_alive) != end.last_alive
+        self._stop(run, min(end.last_alive, end.exits[0].time) if unwatched else end.last_alive, time)
+
+    def _stop(self, run: Run, last_alive: float, time: float) -> None:
+        """The verdict on an attempt comes late, so this may move what an earlier call had settled."""
+        began = run.launched if run.up is None else run.up
+        run.noticed = time if run.down is None else run.noticed
+        run.down = max(began, self._last_sign(min(last_alive, run.lost, time)))
+        if run.up is None:
+            return
+        del self.turns[self._run_turn :]
+        self._turn(run.down, self._activity())
+        if self._gap and self._gap.end > run.down:
+            self._turn(max(run.down, self._gap.start), "unknown")
+            self._turn(self._gap.end, self._activity())
+
+    def _last_sign(self, time: float) -> float:
+        """What a controller finds dead as it arrives may have died at any time since the last one left."""
+        gap = self._gap
+        return gap.start if gap and gap.end <= time <= gap.end + self.spec.restart.heartbeat_timeout else time
+
+    @property
+    def has_stopped_its_clock(self) -> bool:
+        """A suspended job's time goes on. A failed one's does only if it is resumed."""
+        return self.outcome not in (None, "suspended")
+
+    @property
+    def needs_no_controller(self) -> bool:
+        """Whether what the job is doing now is known to go on unwatched."""
+        return self.turns[-1].to in ("queued", "provisioning", "suspended")
+
+    def _activity(self) -> Activity | Run:
+        run = self._run
+        if self.outcome:
+            return "suspended"
+        if run and run.down is None:
+            return "starting" if run.up is None else run
+        if run:
+            return "saving" if run.orderly or run.for_good else "recovering"
+        if self.ending and self.runs and not self.pool.waiting:
+            return "saving"
+        if self._plan:
+            return "restoring" if self._plan.origin else "starting"
+        return self.pool.waiting or ("recovering" if self._interrupted else "starting")
+
+    def _turn(self, time: float, to: Activity | Run) -> None:
+        if to != self.turns[-1].to:
+            self.turns.append(Turn(max(time, self.turns[-1].time), to))

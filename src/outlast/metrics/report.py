@@ -1,0 +1,158 @@
+"""The document behind `outlast report`."""
+
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Literal
+
+from msgspec import Struct, field, structs
+
+from outlast.journal.events import OWN_FAULTS, Cause, Outcome
+from outlast.metrics.availability import Availability, Figures, seconds
+from outlast.metrics.history import Activity
+from outlast.metrics.ledger import Ledger
+from outlast.metrics.runs import Run
+from outlast.units import format_time
+from outlast.wire.control import Source
+
+Blame = Literal["infrastructure", "application", "user"]
+_DEAREST_FIRST: tuple[Source, ...] = ("durable", "parity", "peer", "scratch")
+
+
+class Incident(Struct, frozen=True):
+    time: str
+    attempt: int
+    cause: Cause | None
+    blame: Blame | None
+    detail: str
+    node: str | None
+    nodes: tuple[str, ...]
+    rank: int | None
+    noticed_after_s: float
+    recovery_s: float | None
+    lost_work_s: float
+    lost_steps: int | None
+    restored_step: int | None
+    restored_from: Source | Literal["nothing"] | None
+
+
+class Assignment(Struct, frozen=True):
+    node: str
+    pool: str
+    start: str = field(name="from")
+    end: str | None = field(name="to")
+
+
+class Trouble(Struct):
+    node: str
+    losses: int = 0
+    errors: int = 0
+    """The job's own failures that began on it."""
+    cost_s: float = 0
+    """The job's downtime and lost work. In a trace, the node's own downtime."""
+
+
+class Report(Figures, frozen=True, kw_only=True):
+    name: str | None
+    outcome: Outcome | None
+    start: str | None = field(name="from")
+    end: str | None = field(name="to")
+    wall_s: float
+    goodput: float | None
+    time_s: dict[Activity, float] | None
+    pools: dict[str, Figures]
+    incidents: list[Incident]
+    worst_nodes: list[Trouble]
+    assignments: list[Assignment]
+
+
+def report(ledger: Ledger) -> Report:
+    history, totals = ledger.history, ledger.totals()
+    pool, wall = history.pool, ledger.end - history.created
+    found = list(_incidents(ledger))
+    return Report(
+        **structs.asdict(_availability(ledger)),
+        name=history.spec.name,
+        outcome=history.outcome,
+        start=format_time(history.created),
+        end=format_time(ledger.end),
+        wall_s=seconds(wall),
+        goodput=round(totals["productive"] / wall, 6) if wall else None,
+        time_s={activity: seconds(total) for activity, total in totals.items()},
+        pools={pool.name: pool.availability.figures(ledger.known_until)} if pool.asked else {},
+        incidents=[incident for _, incident in found],
+        worst_nodes=_worst_nodes(ledger, found),
+        assignments=[
+            Assignment(
+                stay.node, stay.pool, format_time(stay.start), None if stay.end is None else format_time(stay.end)
+            )
+            for stay in pool.stays
+        ],
+    )
+
+
+def blame_for(cause: Cause) -> Blame:
+    if cause in (*OWN_FAULTS, "setup"):
+        return "application"
+    return "user" if cause == "user" else "infrastructure"
+
+
+def ranked(troubles: list[Trouble]) -> list[Trouble]:
+    for trouble in troubles:
+        trouble.cost_s = seconds(trouble.cost_s)
+    return sorted(troubles, key=lambda each: (-each.cost_s, -each.losses, each.node))
+
+
+def _availability(ledger: Ledger) -> Figures:
+    job = Availability()
+    job.note("created", ledger.history.created)
+    for run in ledger.runs:
+        assert run.up is not None
+        job.note("up", run.up)
+        if run.down is not None:
+            job.note("finished" if run.for_good else "down", run.down)
+    if ledger.history.has_stopped_its_clock:
+        job.note("finished", ledger.end)
+    return job.figures(ledger.known_until)
+
+
+def _incidents(ledger: Ledger) -> Iterator[tuple[Run, Incident]]:
+    for run, successor in zip_longest(ledger.runs, ledger.runs[1:]):
+        if run.down is None or run.for_good:
+            continue
+        restart = successor.origin if successor else ledger.restart_point
+        step = restart.step if restart else 0
+        source = next((each for each in _DEAREST_FIRST if successor and each in successor.sources), None)
+        reached = max(run.last_step or 0, run.saves[-1].checkpoint.step if run.saves else 0)
+        incident = Incident(
+            time=format_time(run.down),
+            attempt=run.attempt,
+            cause=run.cause,
+            blame=run.cause and blame_for(run.cause),
+            detail=run.detail,
+            node=run.suspects[0] if run.suspects else None,
+            nodes=run.suspects,
+            rank=run.rank,
+            noticed_after_s=seconds(max(0.0, run.noticed - run.down)),
+            recovery_s=seconds(successor.up - run.down) if successor and successor.up is not None else None,
+            lost_work_s=seconds(ledger.work_lost(run, restart)),
+            lost_steps=max(0, reached - step) if run.last_step else None,
+            restored_step=step if successor else None,
+            restored_from=(source if restart else "nothing") if successor else None,
+        )
+        yield run, incident
+
+
+def _worst_nodes(ledger: Ledger, incidents: list[tuple[Run, Incident]]) -> list[Trouble]:
+    troubles: dict[str, Trouble] = {}
+    for loss in ledger.history.pool.losses:
+        troubles.setdefault(loss.node, Trouble(loss.node)).losses += 1
+    for run, incident in incidents:
+        assert run.down is not None
+        # Once the job has ended, the wait is for a person and no longer the node's doing.
+        downtime = incident.recovery_s if run.given_up is None else run.given_up - run.down
+        cost = incident.lost_work_s + (ledger.end - run.down if downtime is None else downtime)
+        for node in run.suspects:
+            trouble = troubles.setdefault(node, Trouble(node))
+            trouble.errors += run.cause in OWN_FAULTS
+            trouble.cost_s += cost / len(run.suspects)
+    return ranked(list(troubles.values()))

@@ -1,0 +1,1 @@
+"""Telling people what has become of a job, by webhook or by command."""

@@ -1,0 +1,47 @@
+"""A webhook's URL is a secret, so the journal has only its host. The rest is in a file that only the user can read."""
+
+import os
+from contextlib import suppress
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from outlast import disk
+from outlast.journal.directory import JobDirectory
+from outlast.spec.model import Spec
+from outlast.spec.receivers import concealed, is_url, variable_in
+
+_FILE = "webhooks.json"
+
+
+class _Webhooks(Struct):
+    version: int
+    urls: dict[str, str]
+
+
+def put_away(directory: JobDirectory, spec: Spec) -> Spec:
+    """The settings as they may be journaled."""
+    if secret := {
+        concealed(each.url): each.url for each in spec.notify if each.url and concealed(each.url) != each.url
+    }:
+        stored = _Webhooks(1, _read(directory) | secret)
+        disk.write(directory.path / _FILE, msgspec.json.encode(stored), mode=0o600)
+    return replace(spec, notify=tuple(replace(each, url=each.url and concealed(each.url)) for each in spec.notify))
+
+
+def look_up(directory: JobDirectory, url: str) -> str:
+    """Raises LookupError with the cause."""
+    if name := variable_in(url):
+        if is_url(found := os.environ.get(name, "").strip()):
+            return found
+        raise LookupError("the controller's environment has no URL by that name")
+    if found := _read(directory).get(url, ""):
+        return found
+    raise LookupError(f"its URL is not in {_FILE}. Start the job from its job file again")
+
+
+def _read(directory: JobDirectory) -> dict[str, str]:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((directory.path / _FILE).read_bytes(), type=_Webhooks).urls
+    return {}
