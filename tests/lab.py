@@ -35,8 +35,8 @@ def needs(*modules):
         require(importlib.util.find_spec(module), module)
 
 
-def until(condition, what="a condition"):
-    deadline = time.monotonic() + PATIENCE
+def until(condition, what="a condition", patience=PATIENCE):
+    deadline = time.monotonic() + patience
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
         time.sleep(0.02)
@@ -66,7 +66,7 @@ class Command:
         self.arguments, self._out, self._err = arguments, stem.with_suffix(".out"), stem.with_suffix(".err")
         with self._out.open("wb") as out, self._err.open("wb") as err:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "outlast", *map(str, arguments)],
+                [*lab.prefix, sys.executable, "-m", "outlast", *map(str, arguments)],
                 cwd=lab.work,
                 env=lab.env | env,
                 stdin=subprocess.DEVNULL,
@@ -98,7 +98,11 @@ class Lab:
         self.work.mkdir()
         self.commands = []
         self._mark = secrets.token_hex(8)
-        self.env = os.environ | {
+        self.prefix = []
+        """What every command is run through."""
+        # Tests that are themselves run in an allocation must not take it for theirs.
+        outside = {name: value for name, value in os.environ.items() if not name.startswith(("SLURM_", "LSB_"))}
+        self.env = outside | {
             "LAB_MARK": self._mark,
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
             "PYTHONPATH": str(TESTS / "guard"),

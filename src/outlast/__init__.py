@@ -3,6 +3,8 @@
 The public surface is `__all__` here, and in `outlast.lightning` and `outlast.huggingface`. All else is private.
 """
 
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from outlast.errors import CheckpointError, OutlastError, StateMismatchError
@@ -14,6 +16,10 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = ["CheckpointError", "Checkpointer", "OutlastError", "StateMismatchError", "read", "rng"]
+
+# On a host that outlast has installed itself on: what it depends on, behind whatever the job's own Python has.
+if (_libraries := os.environ.get("OUTLAST_LIBRARIES")) and _libraries not in sys.path:
+    sys.path.append(_libraries)
 
 # Imported on first use, so that the command line and the agent start without NumPy.
 _HOMES = {

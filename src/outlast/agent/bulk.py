@@ -30,7 +30,9 @@ class UnreachableError(ConnectionError):
 class BulkServer:
     def __init__(self, host: str, shelf: Shelf) -> None:
         self._shelf = shelf
-        self._listener = socket.create_server((host, 0), backlog=1024)
+        self._listener = socket.create_server(
+            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
+        )
         self._listener.setblocking(False)
         if host.startswith("127."):
             # There is no network to be careful of, and a pacing algorithm such as BBR doubles the cost per byte.

@@ -58,6 +58,8 @@ class Release(Struct, frozen=True):
     """Nothing in scratch will be missed. Where the machines go to other people, it is removed."""
     results_on: tuple[str, ...] = ()
     """The nodes on which the job has finished, and whose `outputs` must not be left behind."""
+    at_work: tuple[str, ...] = ()
+    """Nodes whose workers nothing but this call is going to end."""
 
 
 class Notice(Struct, frozen=True):

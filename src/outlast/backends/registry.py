@@ -15,6 +15,10 @@ def backend_for(site: Site) -> Backend:
         from outlast.backends.batch.backend import BatchBackend
 
         return BatchBackend(site, scheduler_for(site.spec.backend))
+    if site.spec.backend == "ssh":
+        from outlast.backends.ssh.backend import SshBackend
+
+        return SshBackend(site)
     from outlast.backends.local import LocalBackend
 
     return LocalBackend(site)

@@ -66,7 +66,8 @@ def _outstanding_call(state: State, seen: Observation) -> Call | None:
         ending = state.ending
         finished = ending is not None and ending.outcome == "finished" and not ending.abrupt
         spent = _is_for_good(state) or (state.vault is not None and state.is_all_durable and not state.attempt)
-        return Release(asked.name, spent, state.placement if finished else ())
+        at_work = state.placement if state.attempt and not (ending and ending.abrupt) else ()
+        return Release(asked.name, spent, state.placement if finished else (), at_work)
     # Only once the back end has been heard from: it may have the request already, or have ended it.
     heard = seen.allocation and seen.allocation.name == asked.name and seen.allocation.state != "UNKNOWN"
     if heard and not seen.current_allocation(state):

@@ -27,7 +27,7 @@ def is_news(event: Event) -> bool:
         case ev.AttemptEnded():
             return event.cause in OWN_FAULTS
         case ev.AllocationChanged():
-            return event.state == "WAITING_FOR_RESOURCES"
+            return event.state == "WAITING_FOR_RESOURCES" or (event.state == "ACTIVE" and bool(event.reason))
         case ev.AttemptStopping():
             return event.phase == Phase.SAVE and event.cause in ("time_limit", "maintenance", "preemption")
         case ev.WarningCleared():

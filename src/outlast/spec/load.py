@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 import msgspec
@@ -175,6 +175,10 @@ class _Settings:
             self._complain("backend", "ssh needs a list of machines in ssh.hosts")
         elif len(hosts) < wanted:
             self._complain("ssh.hosts", f"lists {len(hosts)}, and nodes and spares come to {wanted}")
+        for key in ("sync", "outputs"):
+            for pattern in map(PurePath, values.get(key) or ()):
+                if pattern.is_absolute() or ".." in pattern.parts or any("**" in p != "**" for p in pattern.parts):
+                    self._complain(key, f"expected paths or globs within workdir, such as out/*.npy, not {pattern}")
         # The hosts cannot see the job directory.
         if values.get("checkpoint.durable", "auto") == "auto":
             values["checkpoint.durable"] = "none"

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -95,16 +96,25 @@ class Crew:
     def dismiss(self, *, wipe: bool) -> None:
         """Whoever cannot be reached ends when it misses the ticket, or with the scheduler's job."""
 
-        def tell(entry: Entry) -> None:
-            with suppress(OSError), tls.dial(Address(entry.host, entry.port), client, _REACH_PATIENCE) as line:
-                line.settimeout(_WIPE_PATIENCE)
-                frames.exchange(line, Leave(wipe), bool)
+        def tell(entry: Entry) -> str | None:
+            """The node, if anything answers there."""
+            with suppress(OSError):
+                plain = socket.create_connection((entry.host, entry.port), _REACH_PATIENCE)
+                with suppress(OSError), plain, client.wrap_socket(plain) as line:
+                    line.settimeout(_WIPE_PATIENCE)
+                    frames.exchange(line, Leave(wipe), bool)
+                return entry.node
+            return None
 
+        reached: list[str] = []
         if live := [entry for entry in roster(self.folder).values() if not entry.ended]:
             client = tls.context(self._site.identity)
             with ThreadPoolExecutor(64) as pool:
-                list(pool.map(tell, live))
+                reached = list(filter(None, pool.map(tell, live)))
         (self.folder / "ticket").unlink(missing_ok=True)
+        deadline = time.monotonic() + 3 * CHECK_INTERVAL
+        while time.monotonic() < deadline and {n for n, e in roster(self.folder).items() if not e.ended} & set(reached):
+            time.sleep(0.02)
         for launcher in self._binding.launchers:
             launcher.kill(signal.SIGTERM)
         disk.remove_tree(self.folder)

@@ -1,0 +1,1 @@
+"""Machines that are reached by the system's OpenSSH, and share nothing with the controller."""

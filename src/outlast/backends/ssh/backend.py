@@ -1,0 +1,215 @@
+"""An allocation is a choice among the listed hosts, each with an agent that was started for it."""
+
+import shlex
+import time
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from outlast import disk
+from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Release, Request, Site
+from outlast.backends.ssh import files
+from outlast.backends.ssh.bundle import Bundle
+from outlast.backends.ssh.host import Host, folder_of, node_name
+from outlast.backends.ssh.line import HostError
+from outlast.backends.ssh.messages import Listing, Probe, Stop
+from outlast.errors import RefusedError
+from outlast.wire.control import Address
+from outlast.wire.tunnels import Tunnel
+
+_LOOK_PATIENCE = 0.5
+_CHOOSE_AGAIN = 5.0
+
+
+class _Records(Struct):
+    version: int = 1
+    request: Request | None = None
+    chosen: list[str] = field(default_factory=list)
+    addresses: dict[str, Address] = field(default_factory=dict)
+    """Of the agents that have been seen."""
+    used: dict[str, str] = field(default_factory=dict)
+    """Every host that may have something of the job, and how it is reached."""
+    remark: str = ""
+
+
+class SshBackend(Backend):
+    poll_intervals = (0.1, 2.0)
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._file = site, site.records / "ssh.json"
+        try:
+            self._records = msgspec.json.decode(self._file.read_bytes(), type=_Records)
+        except FileNotFoundError:
+            self._records = _Records()
+        self._listed = {node_name(destination): destination for destination in site.spec.ssh.hosts}
+        bundle = Bundle(site.spec)
+        self._hosts = {name: Host(site, each, bundle) for name, each in (self._records.used | self._listed).items()}
+        self._choose_at = 0.0
+
+    def remarks(self) -> list[str]:
+        spec, found = self._site.spec, []
+        if spec.capacity.tier != "on-demand":
+            found.append(f"the ssh back end has no {spec.capacity.tier} capacity, and ignores capacity.tier")
+        if spec.checkpoint.durable == "none" and spec.redundancy == "none":
+            found.append("checkpoints are on one disk only. Set checkpoint.durable to storage that the hosts reach")
+        if spec.sync and not spec.outputs:
+            found.append(f"`outputs` is empty, so the job's files stay on the hosts, in {self._workdir()}")
+        if spec.sync and spec.launch == "once" and spec.nodes > 1:
+            found.append("a launcher needs a working directory that the hosts share. If they do, set `sync` to none")
+        return found
+
+    def render(self, request: Request) -> str:
+        spec = self._site.spec
+        copied = f"copy {shlex.join(spec.sync)} to {self._workdir()}, " if spec.sync else ""
+        lines = [shlex.join(["ssh", *spec.ssh.options, destination]) for destination in spec.ssh.hosts]
+        what = f"# on the first {request.count} of these that answer: install outlast, {copied}start an agent"
+        return "\n".join([what, *lines])
+
+    def request(self, request: Request) -> None:
+        records = self._records
+        if not records.request or records.request.name != request.name:
+            records.request, records.chosen, records.addresses = request, [], {}
+        if not records.chosen:
+            self._choose(request)
+        hosts = self._in_parallel(
+            [name for name in records.chosen if name not in records.addresses], lambda host: host.start(request.name)
+        )
+        if refusals := [host.complaint for host in hosts if isinstance(host.trouble, HostError)]:
+            raise RefusedError(_few(refusals))
+
+    def observe(self, name: str) -> Allocation:
+        records, request = self._records, self._records.request
+        if not request or request.name != name:
+            return Allocation(name, "ABSENT")
+        if not records.chosen and time.monotonic() >= self._choose_at:
+            self._choose(request)
+        if not records.chosen:
+            return Allocation(name, "WAITING_FOR_RESOURCES", request.revision, reason=records.remark)
+        hosts, deadline = [self._hosts[each] for each in records.chosen], time.monotonic() + _LOOK_PATIENCE
+        idle = [host for host in hosts if not host.is_busy]
+        for host in idle:
+            host.begin(Host.look if host.name in records.addresses else lambda each: each.start(name))
+        for host in idle:
+            host.wait(max(0.0, deadline - time.monotonic()))
+        machines = tuple(self._machine(host, name) for host in hosts)
+        healths = {machine.health for machine in machines}
+        state: AllocationState = (
+            "FAILED" if healths == {"gone"} else "PROVISIONING" if "starting" in healths else "ACTIVE"
+        )
+        doubt = _few([host.complaint for host in hosts]) if all(host.trouble for host in hosts) else None
+        reason = "every agent has ended" if state == "FAILED" else records.remark
+        return Allocation(name, state, request.revision, machines, reason, doubt=doubt)
+
+    def release(self, release: Release) -> None:
+        records = self._records
+        if not records.request or records.request.name != release.name:
+            return
+        hosts = self._in_parallel(records.chosen, lambda host: (host.line.ask(Stop()), host.look()))
+        for host in hosts:
+            if host.trouble and (
+                host.name in release.results_on or (host.name in release.at_work and not self._is_dead(host))
+            ):
+                raise ConnectionError(host.complaint)
+        if self._site.spec.sync and self._site.spec.outputs:
+            self._fetch(
+                release.results_on or [host.name for host in hosts if not host.trouble], final=bool(release.results_on)
+            )
+        records.request, records.chosen, records.addresses = None, [], {}
+        self._save()
+
+    def discard_scratch(self) -> None:
+        """A host that is out of reach keeps what it has."""
+        self._in_parallel(self._records.used, lambda host: host.line.ask(Stop(discard=True)))
+
+    def tunnel(self, node: str, address: Address) -> Tunnel:
+        return self._hosts[node].line.tunnel(address)
+
+    def _choose(self, request: Request) -> None:
+        records, reached, complaints = self._records, list[str](), list[str]()
+        wanted = [name for name in dict.fromkeys([*request.need, *request.prefer]) if name in self._listed]
+        rest = sorted((name for name in self._listed if name not in wanted), key=lambda name: name in request.exclude)
+        candidates = wanted + rest
+        while candidates and (missing := request.count - len(reached)):
+            for host in self._in_parallel(candidates[:missing], Host.look):
+                complaints += [host.complaint] * bool(host.trouble)
+                reached += [host.name] * (not host.trouble)
+            del candidates[:missing]
+        is_enough = len(reached) >= self._site.spec.nodes
+        if not is_enough and not records.used:
+            records.request = None
+            raise RefusedError(f"too few hosts can be used. {_few(complaints)}")
+        records.chosen, records.remark = reached * is_enough, _few(complaints)
+        records.used |= {name: self._listed[name] for name in records.chosen}
+        self._choose_at = time.monotonic() + _CHOOSE_AGAIN
+        self._save()
+
+    def _machine(self, host: Host, allocation: str) -> Machine:
+        sight, known = host.sight, self._records.addresses
+        is_ours = sight is not None and sight.allocation == allocation
+        if sight and sight.address and is_ours and host.name not in known:
+            known[host.name] = Address(*sight.address)
+            self._save()
+        address = known.get(host.name)
+        # With the agent's record gone as well, the host has come back with another disk.
+        if sight and (not sight.is_alive if is_ours else address is not None):
+            return Machine(host.name, "gone", host.name)
+        is_silent = host.trouble and time.monotonic() > host.reached_at + self._site.spec.restart.heartbeat_timeout
+        # With several hosts the controller goes by who else it hears.
+        is_alone = len(self._records.chosen) == 1
+        if (sight and sight.is_frozen) or (is_silent and (not address or (is_alone and self._is_dead(host)))):
+            return Machine(host.name, "stalled", host.name, address)
+        return Machine(host.name, "up" if address else "starting", host.name, address)
+
+    def _is_dead(self, host: Host) -> bool:
+        """Our own connection says little, so another host has to have missed the agent too."""
+        if not (address := self._records.addresses.get(host.name)):
+            return False
+        heard: list[bool] = []
+        others = [each for each in self._hosts.values() if each is not host and not each.is_busy]
+        for other in sorted(others, key=lambda each: each.trouble is not None)[:2]:
+            if not heard:
+                self._in_parallel(
+                    [other.name], lambda each: heard.append(each.line.ask(Probe(address.host, address.port), bool))
+                )
+        return heard == [False]
+
+    def _fetch(self, names: Sequence[str], *, final: bool) -> None:
+        """Of a file that several hosts have, the one written last."""
+        root, offers = Path(self._site.spec.workdir), dict[str, Listing]()
+        hosts = self._in_parallel(names, lambda host: offers.update({host.name: host.written()}))
+        every = [(file, name, stamp) for name in offers for file, stamp in offers[name].items()]
+        newest = {file: (name, stamp) for file, name, stamp in sorted(every, key=lambda each: each[2][1])}
+        wanted: dict[str, Listing] = {}
+        for file, (name, stamp) in newest.items():
+            ours = files.stamp_of(root, files.within(root, file))
+            if not ours or (ours != stamp and (final or stamp[1] > ours[1])):
+                wanted.setdefault(name, {})[file] = stamp
+        troubles = [host.complaint for host in hosts if host.trouble]
+        troubles += [
+            host.complaint
+            for host in self._in_parallel(wanted, lambda host: host.fetch(wanted[host.name]))
+            if host.trouble
+        ]
+        if troubles and final:
+            raise ConnectionError(f"the outputs have yet to be fetched. {_few(troubles)}")
+
+    def _in_parallel(self, names: Collection[str], work: Callable[[Host], object]) -> list[Host]:
+        hosts = [self._hosts[name] for name in names]
+        for host in sorted(hosts, key=lambda each: each.is_busy):
+            host.begin(work)
+        for host in hosts:
+            host.wait()
+        return hosts
+
+    def _workdir(self) -> str:
+        return str(Path("~", self._site.spec.ssh.directory.removeprefix("~/"), "jobs", folder_of(self._site), "work"))
+
+    def _save(self) -> None:
+        disk.make_directory(self._file.parent)
+        disk.write(self._file, msgspec.json.encode(self._records))
+
+
+def _few(complaints: Sequence[str]) -> str:
+    return "; ".join([*complaints[:3], *[f"and {len(complaints) - 3} more"] * (len(complaints) > 3)])

@@ -1,0 +1,144 @@
+"""What is done with one host. Its work runs in a thread, so that a host that hangs holds up no other."""
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from outlast import disk
+from outlast.backends.base import Site
+from outlast.backends.ssh import files
+from outlast.backends.ssh.bundle import Bundle
+from outlast.backends.ssh.line import HostError, Line
+from outlast.backends.ssh.messages import Area, Chunk, Enter, Get, Listing, Look, Put, Sight, Start, Survey
+from outlast.errors import RefusedError, explain
+
+
+def node_name(destination: str) -> str:
+    return re.sub(r"[^\w.@-]+", "-", destination.removeprefix("ssh://")).strip("-")
+
+
+def folder_of(site: Site) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9._-]', '_', site.spec.name)}-{site.job[:8]}"
+
+
+class Host:
+    def __init__(self, site: Site, destination: str, bundle: Bundle) -> None:
+        spec, self._site, self.name = site.spec, site, node_name(destination)
+        entry = Enter(site.job, folder_of(site), self.name, None if spec.sync else spec.workdir)
+        self.line = Line(destination, spec.ssh.options, spec.ssh.python, bundle, entry)
+        self.sight: Sight | None = None
+        self.trouble: OSError | RefusedError | None = None
+        """With the latest work that has ended."""
+        self.reached_at = time.monotonic()
+        self._thread: threading.Thread | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread is not None and self._thread.is_alive()
+
+    @property
+    def complaint(self) -> str:
+        return f"{self.name}: {explain(self.trouble)}" if self.trouble else ""
+
+    def begin(self, work: Callable[["Host"], object]) -> None:
+        def run() -> None:
+            try:
+                work(self)
+                self.trouble, self.reached_at = None, time.monotonic()
+            except (OSError, RefusedError) as error:
+                self.trouble = error
+
+        self.wait()
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+
+    def wait(self, patience: float | None = None) -> None:
+        if self._thread:
+            self._thread.join(patience)
+
+    def look(self) -> Sight:
+        """Also brings the logs here up to date."""
+        sight: Sight = self.line.ask(Look(), Sight)
+        self._mirror(sight.logs)
+        if sight.witness and not self._site.witness.exists():
+            with suppress(FileNotFoundError):
+                disk.write(self._site.witness, sight.witness)
+        self.sight = sight
+        return sight
+
+    def start(self, allocation: str) -> None:
+        """A host that has had an agent for this allocation never gets a second."""
+        site, spec, directory = self._site, self._site.spec, self._site.records.parent
+        if self.look().allocation == allocation:
+            return
+        script = spec.capacity.startup_script or ""
+        beside = not Path(script).is_absolute() and disk.stamp(Path(spec.workdir, script))
+        if spec.sync:
+            self._send("work", Path(spec.workdir), [*spec.sync, *[script] * bool(beside)], directory)
+        self._send("imported", directory / "imported", ["."], directory)
+        on_disk = spec.checkpoint.durable == "none"
+        self.line.ask(
+            Start(
+                allocation, site.identity.read_bytes(), spec.checkpoint.scratch, on_disk, spec.workdir, str(directory)
+            )
+        )
+        self.look()
+
+    def written(self) -> Listing:
+        """Those of `outputs` that the job has written here, and that were not merely sent."""
+        present, sent = self.line.ask(Survey("work", self._site.spec.outputs), tuple[Listing, Listing])
+        return {name: stamp for name, stamp in present.items() if stamp != sent.get(name)}
+
+    def fetch(self, wanted: Listing) -> None:
+        whole = set()
+        for batch in files.batches((name, 0, size) for name, (size, _) in wanted.items()):
+            for chunk in self.line.ask(Get("work", batch), list[Chunk]):
+                if chunk.name in wanted and (path := files.write(Path(self._site.spec.workdir), chunk, self.name)):
+                    whole.add(chunk.name)
+                    _sync(path)
+        if growing := wanted.keys() - whole:
+            raise HostError(f"{os.fsdecode(min(growing))} is still being written")
+
+    def _send(self, area: Area, root: Path, patterns: Iterable[str], job_directory: Path) -> None:
+        ours = files.listing(root, patterns, {job_directory})
+        theirs, sent = self.line.ask(Survey(area, names=tuple(ours)), tuple[Listing, Listing])
+
+        def is_needed(name: bytes) -> bool:
+            if name not in theirs:
+                return True
+            # What the job has since written there is not undone by an older copy from here.
+            is_the_jobs = theirs[name] != sent.get(name) and theirs[name][1] >= ours[name][1]
+            return ours[name] not in (theirs[name], sent.get(name)) and not is_the_jobs
+
+        for batch in files.batches((name, 0, size) for name, (size, _) in ours.items() if is_needed(name)):
+            try:
+                chunks = [files.read(root, *span) for span in batch]
+            except OSError as error:
+                raise HostError(f"cannot copy what `sync` names. {explain(error)}") from None
+            self.line.ask(Put(area, chunks))
+
+    def _mirror(self, logs: Listing) -> None:
+        spans = []
+        for name, (size, _) in logs.items():
+            path = files.within(self._site.logs, name)
+            if (have := (disk.stamp(path) or (0, 0))[0]) > size:
+                # The host has lost its disk, and begun the file again.
+                path.replace(path.with_name(f"{path.name}.earlier"))
+                have = 0
+            spans += [(name, have, size - have)] * (size > have)
+        for batch in files.batches(spans):
+            for chunk in self.line.ask(Get("logs", batch), list[Chunk]):
+                (path := files.within(self._site.logs, chunk.name)).parent.mkdir(parents=True, exist_ok=True)
+                with path.open("ab") as file:
+                    file.write(chunk.data)
+
+
+def _sync(path: Path) -> None:
+    """The job is about to be recorded as finished."""
+    if not path.is_symlink():
+        with path.open("rb") as file:
+            os.fsync(file.fileno())

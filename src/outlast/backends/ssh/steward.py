@@ -1,0 +1,162 @@
+"""Serves the back end on a host, for as long as one connection lasts. The agent that it starts outlives it."""
+
+import os
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from outlast import disk, processes
+from outlast.backends import agents
+from outlast.backends.agents import Agent
+from outlast.backends.ssh import files, messages
+from outlast.backends.ssh.messages import Area, Enter, Get, Listing, Look, Probe, Put, Reply, Sight, Start, Stop, Survey
+from outlast.backends.ssh.settle import MARK
+from outlast.errors import explain
+from outlast.wire.launch import AgentConfig, remove_scratch, scratch_home
+
+_PROBE_PATIENCE = 3.0
+_LOCK_PATIENCE = 30.0
+
+
+class _Records(Struct):
+    version: int = 1
+    allocation: str | None = None
+    agent: Agent | None = None
+    host: str = ""
+    scratch: str | None = None
+    sent: dict[str, Listing] = field(default_factory=dict)
+
+
+class Steward:
+    def __init__(self, root: Path, installation: Path, entry: Enter) -> None:
+        self._installation, self._entry = installation, entry
+        self._job = root / "jobs" / entry.folder
+        self._own = self._job / "nodes" / entry.node
+        work = Path(entry.workdir) if entry.workdir else self._job / "work"
+        self._areas: dict[Area, Path] = {"work": work, "logs": self._own / "logs", "imported": self._job / "imported"}
+        disk.make_private_directory(self._job)
+        self._areas["logs"].mkdir(parents=True, exist_ok=True)
+
+    def answer(self, request: messages.Request) -> object:
+        match request:
+            case Look():
+                return self._look()
+            case Probe(host, port):
+                with suppress(OSError), socket.create_connection((host, port), _PROBE_PATIENCE):
+                    return True
+                return False
+            case Survey(area, patterns, names):
+                root = self._areas[area]
+                named = {name: stamp for name in names if (stamp := files.stamp_of(root, files.within(root, name)))}
+                return files.listing(root, patterns) | named, self._load().sent.get(area, {})
+            case Get(area, spans):
+                return [files.read(self._areas[area], *span) for span in spans]
+        self._change(request)
+        return None
+
+    def _change(self, request: messages.Request) -> None:
+        """Under a lock, as the steward of a dropped connection may still be at work."""
+        with (self._own / "lock").open("w") as lock:
+            if not disk.lock(lock.fileno(), _LOCK_PATIENCE):
+                raise TimeoutError("an earlier connection is still at work here")
+            records = self._load()
+            match request:
+                case Start() if records.allocation != request.allocation:
+                    self._stop(records)
+                    self._start(records, request)
+                case Stop(discard):
+                    self._stop(records)
+                    if discard and records.scratch:
+                        remove_scratch(Path(records.scratch))
+                case Put(area, chunks):
+                    for chunk in chunks:
+                        if (path := files.write(self._areas[area], chunk, self._entry.node)) and chunk.last:
+                            stamp = files.stamp_of(self._areas[area], path)
+                            records.sent.setdefault(area, {})[chunk.name] = stamp or (0, 0)
+            self._save(records)
+
+    def _look(self) -> Sight:
+        records, witness = self._load(), self._own / "witness"
+        is_alive = records.agent is not None and bool(records.agent.process.alive())
+        if records.agent and not is_alive:
+            agents.end([records.agent])
+        port = agents.announced_port(self._own / "port") if is_alive else None
+        return Sight(
+            records.allocation,
+            is_alive,
+            records.agent is not None and is_alive and processes.is_frozen(records.agent.process.pid),
+            (records.host, port) if port else None,
+            witness.read_bytes() if witness.exists() else b"",
+            files.listing(self._areas["logs"], ["."]),
+        )
+
+    def _start(self, records: _Records, start: Start) -> None:
+        def remember(agent: Agent) -> None:
+            records.allocation, records.agent = start.allocation, agent
+            self._save(records)
+
+        entry, work = self._entry, self._areas["work"]
+        home = self._job / "scratch" if start.on_disk and not start.scratch else scratch_home(start.scratch, entry.job)
+        scratch = Path(records.scratch) if records.scratch and not start.scratch else home / entry.node
+        for folder in (scratch.parent, scratch):
+            disk.make_private_directory(folder)
+        if entry.workdir and not work.is_dir():
+            raise FileNotFoundError(f"there is no {work}, and with an empty `sync` it is not copied")
+        work.mkdir(exist_ok=True)
+        disk.write(identity := self._own / "identity.pem", start.identity, mode=0o600)
+        # The address that we were reached at is the likeliest to be reachable by the other hosts too.
+        records.host, records.scratch = os.environ["SSH_CONNECTION"].split()[2], str(scratch)
+        logs, announce, witness = map(str, (self._areas["logs"], self._own / "port", self._own / "witness"))
+        moved = {start.workdir: str(work), start.job_directory: str(self._job)}
+        config = AgentConfig(
+            entry.job, entry.node, records.host, str(scratch), str(identity), logs, announce, witness, moved
+        )
+        agents.start(config, remember, self._environment())
+
+    def _environment(self) -> dict[str, str]:
+        """The job finds `python` and `outlast` here if nowhere else, and any Python of its own can import outlast."""
+        home = self._installation
+        return {
+            "PATH": os.pathsep.join([os.environ.get("PATH", os.defpath), str(home / "bin")]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(home / "alone"), os.environ.get("PYTHONPATH")])),
+            "OUTLAST_LIBRARIES": str((home / "libraries").resolve()),
+        }
+
+    def _stop(self, records: _Records) -> None:
+        agents.end(list(filter(None, [records.agent])))
+        records.allocation = records.agent = None
+        (self._own / "identity.pem").unlink(missing_ok=True)
+
+    def _load(self) -> _Records:
+        try:
+            found: _Records = messages.decode((self._own / "records").read_bytes(), _Records)
+        except FileNotFoundError:
+            return _Records()
+        return found
+
+    def _save(self, records: _Records) -> None:
+        disk.write(self._own / "records", msgspec.msgpack.encode(records))
+
+
+def main(root: Path, installation: Path) -> None:
+    print(f'\n{MARK}{{"ready": true}}', flush=True)
+    steward = None
+    with suppress(ConnectionError):
+        while True:
+            request, body, error = messages.read(sys.stdin.buffer, messages.Request), None, None
+            try:
+                if isinstance(request, Enter):
+                    steward = Steward(root, installation, request)
+                elif steward:
+                    body = steward.answer(request)
+            except OSError as trouble:
+                error = explain(trouble)
+            messages.write(sys.stdout.buffer, Reply(error, msgspec.Raw(msgspec.msgpack.encode(body))))
+
+
+if __name__ == "__main__":
+    main(*map(Path, sys.argv[1:]))
