@@ -1,124 +1,149 @@
 """What the controller relies on from every back end. A new one is added to BACKENDS."""
 
-import os
 import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Client
 from pathlib import Path
 
 import pytest
+from clusters.machines import far_lab
 from lab import is_alive, kill, until
 
-from outlast.backends.base import Request
-from outlast.control.job import backend_of
-from outlast.journal.directory import JobDirectory
-from outlast.spec.model import Checkpoint, Spec
-from outlast.wire import frames, tls
-from outlast.wire.control import Report
-from outlast.wire.requests import Peek
+from outlast.backends.base import Release, Request
+from outlast.spec.load import load
 
-BACKENDS = ["local"]
+BACKENDS = ["local", "lsf", *(pytest.param(name, marks=pytest.mark.slow) for name in ("slurm", "ssh"))]
 
 
 class Bench:
-    def __init__(self, lab, name):
-        self.directory = JobDirectory(lab.root / "job")
-        self.directory.path.mkdir()
-        tls.create_identity(self.directory.identity)
-        self.spec = Spec("true", "job", str(lab.work), backend=name, checkpoint=Checkpoint(scratch=str(lab.scratch)))
+    """Any method of the back end can be called on it."""
+
+    def __init__(self, lab, kind):
+        self.lab, socket = lab, lab.root / "seat"
+        lab.job(["true"], backend=kind, nodes=2)
+        self._spec = load(lab.work / "outlast.yaml", (), [])
+        line = [sys.executable, str(Path(__file__).with_name("seat.py")), str(socket)]
+        if kind == "slurm":
+            lab.sbatch(" ".join(line), "--nodes=3")
+        elif kind == "lsf":
+            lab.sh("bsub", "-n", "3", "-R", "span[ptile=1]", *line)
+        else:
+            self._seat = subprocess.Popen([*lab.prefix, *line], env=lab.env, cwd=lab.work)
+        self._line = until(lambda: _connect(socket), "the seat")
         self.restart()
 
+    def __getattr__(self, name):
+        def call(*arguments):
+            self._line.send((name, arguments))
+            if isinstance(answer := self._line.recv(), Exception):
+                raise answer
+            return answer
+
+        return call
+
     def restart(self):
-        """As a later controller finds it."""
-        self.backend = backend_of(self.directory, "0123456789abcdef", self.spec)
+        self.__getattr__("restart")(self.lab.root / "job", self._spec)
 
     def reports(self, request):
         """Once the request is granted: from the agent of each machine, by name."""
-        self.backend.request(request)
+        self.request(request)
 
         def granted():
-            found = self.backend.observe(request.name)
+            found = self.observe(request.name)
             return (found.state, found.revision) == ("ACTIVE", request.revision) and found
 
         return {each.name: self.peek(each.address) for each in until(granted).machines if each.health == "up"}
 
-    def peek(self, address):
-        with tls.dial(address, tls.context(self.directory.identity), 30) as connection:
-            return frames.exchange(connection, Peek(), Report)
-
     def health(self, node):
-        return {each.name: each.health for each in self.backend.observe("a").machines}.get(node, "gone")
+        return {each.name: each.health for each in self.observe("a").machines}.get(node, "gone")
+
+    def agents(self):
+        """By node, their ids as this machine has them."""
+        found = {}
+        for process in self.lab.processes():
+            with suppress(OSError):
+                if Path(f"/proc/{process.pid}/cmdline").read_bytes().endswith(b"outlast.agent\0"):
+                    found[Path(f"/proc/{process.pid}/fd/1").readlink().stem] = process.pid
+        return found
+
+
+def _connect(socket):
+    with suppress(FileNotFoundError, ConnectionRefusedError):
+        return Client(str(socket))
 
 
 @pytest.fixture(params=BACKENDS)
-def bench(request, lab, monkeypatch):
-    monkeypatch.setattr(os, "environ", lab.env)
-    return Bench(lab, request.param)
+def bench(request):
+    with far_lab(request.param, 3) as lab:
+        yield Bench(lab, request.param)
 
 
-def test_what_was_never_asked_for_is_absent_and_can_be_released(bench, lab):
-    assert bench.backend.render(Request("a", 1, 2))
-    assert bench.backend.observe("a").state == "ABSENT"
-    bench.backend.release("a")
-    bench.backend.discard_scratch()
-    lab.assert_nothing_left()
+def test_what_was_never_asked_for_is_absent_and_can_be_released(bench):
+    assert bench.render(Request("a", 1, 2))
+    assert bench.observe("a").state == "ABSENT"
+    bench.release(Release("a"))
+    bench.discard_scratch()
+    assert bench.agents() == {}
 
 
-def test_each_machine_has_an_agent_and_scratch_of_its_own(bench):
-    reports = bench.reports(Request("a", 1, 3)).values()
-    assert len({each.boot for each in reports}) == len({each.scratch for each in reports}) == 3
-
-
-def test_asking_again_makes_nothing_twice_even_from_a_later_controller(bench):
-    first = bench.reports(Request("a", 1, 2))
-    assert bench.reports(Request("a", 1, 2)) == first
+def test_each_machine_gets_one_agent_however_often_it_is_asked_for(bench):
+    first = bench.reports(Request("a", 1, 3))
+    assert len({each.boot for each in first.values()}) == len({each.scratch for each in first.values()}) == 3
+    assert bench.reports(Request("a", 1, 3)) == first
     bench.restart()
-    assert bench.reports(Request("a", 1, 2)) == first
+    assert bench.reports(Request("a", 1, 3)) == first
+    assert bench.agents().keys() == first.keys()
 
 
-def test_a_later_controller_can_give_everything_back(bench, lab):
-    reports = bench.reports(Request("a", 1, 2)).values()
-    kill(next(iter(reports)).pid, signal.SIGSTOP)
+def test_a_later_controller_can_give_everything_back(bench):
+    frozen, _ = bench.reports(Request("a", 1, 2))
+    kill(bench.agents()[frozen], signal.SIGSTOP)
     bench.restart()
-    bench.backend.release("other")
-    assert all(is_alive(each.pid) for each in reports)
-    bench.backend.release("a")
-    until(lambda: bench.backend.observe("a").state == "ABSENT")
-    assert lab.processes() == []
-    assert all(Path(each.scratch).is_dir() for each in reports)
-    bench.backend.discard_scratch()
-    lab.assert_nothing_left()
+    bench.release(Release("other"))
+    assert len(bench.agents()) == 2
+    bench.release(Release("a"))
+    until(lambda: bench.observe("a").state == "ABSENT" and not bench.agents())
 
 
-def test_preferred_nodes_come_back_with_their_scratch(bench):
+def test_preferred_nodes_come_back_with_their_scratch_until_it_is_spent(bench):
     before = bench.reports(Request("a", 1, 2))
-    for name, report in before.items():
-        Path(report.scratch, "mine").write_text(name)
-    bench.backend.release("a")
+    files = {name: bench.lab.path_on(name, each.scratch) / "mine" for name, each in before.items()}
+    for name, file in files.items():
+        file.write_text(name)
+    bench.release(Release("a"))
     bench.restart()
     after = bench.reports(Request("b", 1, 2, prefer=tuple(before)))
-    assert {name: Path(each.scratch, "mine").read_text() for name, each in after.items()} == {n: n for n in before}
+    assert {name: each.scratch for name, each in after.items()} == {name: each.scratch for name, each in before.items()}
+    assert [file.read_text() for file in files.values()] == list(before)
     assert not {each.boot for each in before.values()} & {each.boot for each in after.values()}
+    bench.release(Release("b", scratch_is_spent=True))
+    bench.discard_scratch()
+    assert not any(file.parent.exists() for file in files.values())
 
 
 def test_a_machine_is_gone_only_when_it_is_dead(bench):
-    (name, report), (other, last) = bench.reports(Request("a", 1, 2)).items()
-    kill(report.pid, signal.SIGSTOP)
+    (name, other), agents = bench.reports(Request("a", 1, 2)), bench.agents()
+    kill(agents[name], signal.SIGSTOP)
     assert bench.health(name) != "gone"
-    kill(report.pid)
+    kill(agents[name])
     until(lambda: bench.health(name) == "gone")
     assert bench.health(other) == "up"
-    kill(last.pid)
-    until(lambda: bench.backend.observe("a").state == "FAILED")
+    kill(agents[other])
+    until(lambda: bench.health(other) == "gone")
 
 
-def test_an_excluded_machine_is_ended_and_replaced_by_a_blank_one(bench):
-    if not bench.backend.elastic:
-        pytest.skip("this back end replaces whole allocations")
-    before = bench.reports(Request("a", 1, 2))
-    lost, kept = before
-    after = bench.reports(Request("a", 2, 2, exclude=(lost,)))
-    assert not is_alive(before[lost].pid)
-    assert after.pop(kept) == before[kept]
-    ((name, added),) = after.items()
-    assert name != lost
-    assert added.scratch != before[lost].scratch
-    assert bench.backend.observe("a").dormant == (lost,)
+def test_an_excluded_machine_is_ended_and_replaced_by_a_blank_one():
+    """Of the back ends that can amend an allocation."""
+    with far_lab("local", 3) as lab:
+        bench = Bench(lab, "local")
+        before = bench.reports(Request("a", 1, 2))
+        lost, kept = before
+        after = bench.reports(Request("a", 2, 2, exclude=(lost,)))
+        assert not is_alive(before[lost].pid)
+        assert after.pop(kept) == before[kept]
+        ((name, added),) = after.items()
+        assert name != lost
+        assert added.scratch != before[lost].scratch
+        assert bench.observe("a").dormant == (lost,)

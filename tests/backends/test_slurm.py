@@ -41,24 +41,12 @@ def slurm():
         yield lambda nodes, **settings: stack.enter_context(far_lab("slurm", nodes, **settings))
 
 
-def causes(lab):
-    return [event.cause for event in lab.journal(ev.AttemptEnded)]
-
-
 def output(lab):
     return (lab.work / "script.out").read_text()
 
 
 def own_lines(lab):
     return [line for line in output(lab).splitlines() if line.startswith(("before", "after"))]
-
-
-def finish(lab, world_size):
-    lab.finish_at(0)
-    lab.finishes()
-    lab.leaves_the_queue()
-    lab.assert_right_result(world_size)
-    assert lab.state().total_failures == 0
 
 
 def heat_with_a_pause(lab, **keys):
@@ -80,7 +68,7 @@ def lose_a_worker_of_heat(lab):
     assert (lab.work / "temperature.npy").read_bytes() == (lab.work / "unbroken.npy").read_bytes()
     again = lab.journal(ev.AttemptRunning)[1]
     assert (again.origin.step, again.sources["parity"]) == (1000, (1,))
-    assert causes(lab) == ["node_loss", None]
+    assert lab.causes() == ["node_loss", None]
     print(f"running again {again.seconds:.1f} s after the last sign of life")
     return victim
 
@@ -121,7 +109,7 @@ def test_the_controller_and_then_the_node_of_the_script_are_lost(slurm, requeue)
     assert lab.state().attempts == 1
     lab.cluster.do("kill-node", controller["host"])
     assert lab.protects(2).id == before.id
-    finish(lab, 3)
+    lab.finish(3)
     assert min(lab.restored_steps()[2]) >= adopted.newest("protected").step
     assert own_lines(lab) == ["before two words", "before two words", "after 0 two words"]
     assert len(lab.queue()) == (1 if requeue == "--requeue" else 2)
@@ -158,7 +146,7 @@ def test_lammps_goes_through_a_lost_node_and_two_time_limits(slurm, launcher):
         (lab.work / f"hold-{stage}").unlink()
     lab.finishes()
     until(lambda: "after 0" in output(lab))
-    assert causes(lab) == ["node_loss", "time_limit", "time_limit", None]
+    assert lab.causes() == ["node_loss", "time_limit", "time_limit", None]
     assert own_lines(lab) == ["before "] * 3 + ["after 0 "]
     assert (lab.work / "melt.dump").read_bytes() == unbroken
 
@@ -172,14 +160,14 @@ def test_preemption_brings_a_last_checkpoint(slurm, program):
         (lab.work / "in.melt").write_text(MELT.partition("dump frames")[0] + "run 100000000\n")
     lab.job(*[["srun", "--mpi=pmix", "lmp", "-in", "in.melt"]] * (program == "lammps"), **keys)
     lab.outlast("submit")
-    lab.when(lambda now: now.attempt and now.attempt.progressed)
+    lab.progresses(1)
     lab.sh("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
-    state = lab.when(lambda now: now.attempts == 2 and now.attempt and now.attempt.progressed)
-    assert causes(lab) == ["preemption"]
+    state = lab.progresses(2)
+    assert lab.causes() == ["preemption"]
     assert state.attempt.plan.origin == state.newest("durable") is not None
     assert state.total_failures == 0
     if program == "ring":
-        finish(lab, 2)
+        lab.finish(2)
 
 
 @slow
@@ -198,8 +186,8 @@ def test_a_quick_reboot_and_an_outage_of_slurmctld_cost_no_retries(slurm):
     lab.cluster.do("kill-node", before.placement[2], "loud")
     lab.cluster.do("revive", before.placement[2], "wipe")
     lab.protects(2)
-    finish(lab, 3)
-    assert causes(lab) == ["node_loss", None]
+    lab.finish(3)
+    assert lab.causes() == ["node_loss", None]
 
 
 @slow
@@ -216,8 +204,8 @@ def test_the_workers_of_a_node_that_is_cut_off_are_dead_before_the_next_start(sl
     lab.cluster.do("link", victim, "up")
     back = lab.state().newest("protected").step
     lab.when(lambda now: now.newest("protected").step > back + 300)
-    finish(lab, 3)
-    assert (causes(lab), lab.state().allocations) == (["node_loss", None], 1)
+    lab.finish(3)
+    assert (lab.causes(), lab.state().allocations) == (["node_loss", None], 1)
 
 
 @slow
@@ -225,18 +213,18 @@ def test_scancel_ends_it_and_resume_runs_the_rest_of_the_script(slurm):
     lab = slurm(2)
     lab.job(checkpoint={"every": "never", "durable": "auto"})
     job = lab.sbatch("trap : TERM\n" + SCRIPT.format("--fresh"), "--nodes=2", "x")
-    lab.when(lambda now: now.attempt and now.attempt.progressed)
+    lab.progresses(1)
     lab.sh("scancel", job)
     until(lambda: time.sleep(0.5) or lab.queue() == {job: ("CANCELLED", 0)})
     status = lab.json("status")
     assert (status["state"], status["cause"], status["unattended"]) == ("suspended", "user", False)
     assert own_lines(lab) == ["before x"]
     lab.outlast("resume")
-    lab.when(lambda now: now.attempts == 2 and now.attempt.progressed)
+    lab.progresses(2)
     lab.outlast("suspend")
     lab.leaves_the_queue()
     lab.outlast("resume")
-    finish(lab, 2)
+    lab.finish(2)
     assert lab.restored_steps()[2] == {status["checkpoint"]["durable"]["step"]}
     assert own_lines(lab) == ["before x"] * 3 + ["after 0 x"]
 
@@ -290,4 +278,4 @@ def test_accounting_tells_what_the_queue_has_forgotten(slurm):
     assert lab.json("status")["detail"] == f"Slurm job {job} was cancelled"
     lab.job(backend="slurm")
     lab.outlast("submit")
-    finish(lab, 1)
+    lab.finish(1)

@@ -1,7 +1,7 @@
 """A stand-in for LSF, which cannot be installed: its commands as documented, over real processes on this machine.
 
     lsf.py FOLDER bsub|bjobs|bhist|bkill|blaunch ...
-    lsf.py FOLDER lsf-event fail HOST | end JOB TERM_REASON | forget JOB | mishap NAME
+    lsf.py FOLDER lsf-event fail HOST | add HOST | end JOB TERM_REASON | forget JOB | mishap NAME
 
 A host is a loopback address, and its processes are those that carry its name in their environment.
 """
@@ -257,6 +257,8 @@ def event():
                 for job in state["jobs"].values():
                     job["stat"] = "UNKWN" if job["stat"] == "RUN" and job["hosts"][0] == host else job["stat"]
                 send(signal.SIGKILL, host=host)
+            case ["add", host]:
+                state["hosts"].append(host)
             case ["end", number, reason]:
                 terminate(state["jobs"][number], reason)
             case ["forget", number]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from lab import TESTS, Lab, require, until
 
 from outlast.control import job as jobs
+from outlast.journal import events as ev
 from outlast.journal import log
 
 HERE = Path(__file__).parent
@@ -23,6 +24,8 @@ NODE_DISK = "/run/node-local"
 
 class FarLab(Lab):
     """Waits go by the journal, so that they put no load on the scheduler."""
+
+    cluster = None
 
     def job(self, *command, restart=None, checkpoint=None, **keys):
         super().job(*command, restart=QUICK | (restart or {}), checkpoint=checkpoint, **keys)
@@ -47,6 +50,24 @@ class FarLab(Lab):
 
     def finishes(self, name="job"):
         return self.when(lambda now: now.outcome == "finished", name)
+
+    def progresses(self, attempt):
+        return self.when(lambda now: now.attempts == attempt and now.attempt and now.attempt.progressed)
+
+    def finish(self, world_size):
+        """Lets ring.py end, and checks its result."""
+        self.finish_at(0)
+        self.finishes()
+        self.leaves_the_queue()
+        self.assert_right_result(world_size)
+        assert self.state().total_failures == 0
+
+    def causes(self):
+        return [event.cause for event in self.journal(ev.AttemptEnded)]
+
+    def path_on(self, node, path):
+        """Where this machine sees a node's file."""
+        return self.cluster.root(node) / Path(path).relative_to("/") if self.cluster else Path(path)
 
     def journal(self, kind, name="job"):
         return [entry.event for entry in log.read(self.directory(name).journal) if isinstance(entry.event, kind)]
@@ -93,6 +114,9 @@ class Cluster:
 
     def on(self, host, line):
         return self.do("exec", host, "sh", "-ec", line)
+
+    def root(self, node):
+        return Path("/proc", (self.folder / "pids" / node).read_text().split()[0], "root")
 
     def disk(self, node):
         return self.folder / "nodes" / node / "local"

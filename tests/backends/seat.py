@@ -1,0 +1,41 @@
+"""Holds a back end where its controller would run, such as inside an allocation, and takes calls from a test.
+
+python seat.py SOCKET
+"""
+
+import sys
+from multiprocessing.connection import Listener
+from pathlib import Path
+
+from outlast.control.job import backend_of
+from outlast.journal.directory import JobDirectory
+from outlast.wire import frames, tls
+from outlast.wire.control import Report
+from outlast.wire.requests import Peek
+
+
+class Seat:
+    def restart(self, folder, spec):
+        """As a later controller finds it."""
+        self.directory = JobDirectory(Path(folder))
+        self.directory.path.mkdir(exist_ok=True)
+        if not self.directory.identity.exists():
+            tls.create_identity(self.directory.identity)
+        self.backend = backend_of(self.directory, "0123456789abcdef", spec, "theirs")
+
+    def peek(self, address):
+        with tls.dial(address, tls.context(self.directory.identity), 30) as connection:
+            return frames.exchange(connection, Peek(), Report)
+
+    def is_elastic(self):
+        return self.backend.elastic
+
+
+with Listener(sys.argv[1]) as listener, listener.accept() as test:
+    seat = Seat()
+    while True:
+        name, arguments = test.recv()
+        try:
+            test.send((getattr(seat, name, None) or getattr(seat.backend, name))(*arguments))
+        except Exception as error:
+            test.send(error)
