@@ -12,7 +12,7 @@ from outlast.journal import events as ev
 
 slow = pytest.mark.slow
 SCRIPT = 'echo "before $1"\noutlast run {}\necho "after $? $1"'
-HEAT = ["python", "heat.py", "--size", "60", "--steps", "3000"]
+HEAT = ["python", "heat.py", "--size", "60", "--steps", "1500"]
 PAUSE = "        while step > 1000 and os.path.exists('hold'):\n            time.sleep(0.05)\n"
 MELT = """units lj
 lattice fcc 0.8442
@@ -54,7 +54,12 @@ def heat_with_a_pause(lab, **keys):
     lab.example("heat")
     source = (lab.work / "heat.py").read_text().replace("        advance()\n", f"{PAUSE}        advance()\n")
     (lab.work / "heat.py").write_text(f"import os, time\n{source}")
-    lab.job([*HEAT, "--output", "unbroken.npy"], name="unbroken", nodes=3, checkpoint={"scratch": "/dev/shm"})
+    lab.job(
+        [*HEAT, "--output", "unbroken.npy"],
+        name="unbroken",
+        nodes=3,
+        checkpoint={"scratch": "/dev/shm", "every": "never"},
+    )
     lab.outlast("run")
     lab.hold_at(1000)
     lab.job(HEAT, checkpoint={"every": "250 steps"}, **keys)
@@ -108,9 +113,12 @@ def test_the_controller_and_then_the_node_of_the_script_are_lost(slurm, requeue)
     lab.when(lambda now: now.newest("protected") > adopted.newest("protected"))
     assert lab.state().attempts == 1
     lab.cluster.do("kill-node", controller["host"])
+    killed_at = time.time()
     assert lab.protects(2).id == before.id
     lab.finish(3)
     assert min(lab.restored_steps()[2]) >= adopted.newest("protected").step
+    (lost,) = lab.journal(ev.NodesLost)
+    assert lost.last_seen < killed_at
     assert own_lines(lab) == ["before two words", "before two words", "after 0 two words"]
     assert len(lab.queue()) == (1 if requeue == "--requeue" else 2)
 

@@ -76,12 +76,13 @@ def test_dropped_connections_and_a_dead_controller_cost_no_restart(hosts):
         lab.stop_sshd(host)
     during = lab.when(lambda now: "backend" in now.warnings)
     # For longer than a silent node is given.
-    far = during.newest("protected").step + 1000
+    far = during.newest("protected").step + 600
     scratch = lab.cluster.disk("n1") / ".outlast" / "jobs"
     until(lambda: any(int(each.suffix[1:]) > far for each in scratch.glob("*/scratch/n1/checkpoints/*.*.*")))
-    for host in lab.hosts:
-        lab.start_sshd(host)
-    lab.when(lambda now: now.newest("protected").step > far)
+    lab.start_sshd("n1")
+    assert "n2 cannot be reached" in lab.when(lambda now: "reach" in now.warnings).warnings["reach"]
+    lab.start_sshd("n2")
+    lab.when(lambda now: not now.warnings and now.newest("protected").step > far)
     lab.cluster.on("head", f"kill -9 {lab.journal(ev.ControllerStarted)[-1].pid}")
     run.process.wait()
     run = lab.start("run")

@@ -110,6 +110,16 @@ def test_a_node_cut_off_from_the_controller_alone_is_waited_for_until_the_leader
     assert world.verdict == "node_loss"
 
 
+@pytest.mark.parametrize(("silent", "witness"), [("n2", "n0"), ("n0", "n1")])
+def test_a_node_that_its_peers_hear_is_lost_only_once_they_miss_it_too(silent, witness):
+    world = World(3, spares=1)
+    world.report(witness, misses=())
+    world.silent(5 * TIMEOUT, silent)
+    assert (world.state.attempt.stop, list(world.state.warnings)) == (None, ["reach"])
+    world.report(witness, misses=(silent,))
+    assert (world.state.holding.lost, world.state.warnings) == ([silent], {})
+
+
 def test_a_lost_leader_may_vouch_for_a_node_lost_with_it_for_one_more_timeout():
     world = World(5, spares=2)
     world.silent(TIMEOUT + 1, "n0", "n1")
@@ -123,7 +133,8 @@ def test_a_lost_leader_may_vouch_for_a_node_lost_with_it_for_one_more_timeout():
 def test_a_leader_that_will_never_fence_itself_is_ended_by_the_back_end(nodes, lost):
     world = World(nodes, spares=nodes)
     world.silent(100 * TIMEOUT, *lost)
-    assert world.report(*(["n3"] if nodes > 1 else []), closed=True) == Release(world.allocation.name)
+    call = world.report(*(["n3"] if nodes > 1 else []), closed=True)
+    assert call == Release(world.allocation.name, at_work=world.state.placement)
     assert world.verdict is None
     world.allocation = Allocation(world.allocation.name, "ABSENT")
     world.settle()

@@ -120,6 +120,7 @@ class Attempt:
             closed=self.closed,
             silences=self._silences(now) if self.closed else {},
             team=self._team,
+            misses=self._misses(now) if self._started and not self.closing else None,
         )
 
     async def _prepare(self) -> None:
@@ -231,6 +232,9 @@ class Attempt:
         if mark := self._assignment.mark:
             await in_thread(lambda: processes.end_all_carrying(SPREAD_VARIABLE, {mark}))
         await self._member.close()
+
+    def _misses(self, now: float) -> tuple[str, ...]:
+        return tuple(name for name, silence in self._silences(now).items() if silence > 4 * self.leader_link.beat)
 
     def _silences(self, now: float) -> dict[str, float]:
         if self._leader:

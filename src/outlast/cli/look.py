@@ -62,7 +62,7 @@ def status(name: str | None, as_json: bool) -> None:
         ["step", step and step + (f", {format_duration(job['time_left_s'])} left" if job["time_left_s"] else "")],
         ["attempt", f"{job['attempt']} (interruptions: {job['interruptions']}, failures: {job['failures']})"],
         *([["last stop", job["detail"]]] if job["detail"] else []),
-        *([[job["backend"], _in_the_queue(job["allocation"])]] if (job["allocation"] or {}).get("id") else []),
+        *([[job["backend"], line]] if (line := job["allocation"] and _allocation(job["allocation"])) else []),
         [
             "controller",
             {True: holder, False: "none", None: f"{holder}, which cannot be checked from here"}[controller["alive"]],
@@ -101,7 +101,9 @@ def events(name: str | None, as_json: bool) -> None:
         click.echo(f"{format_local_time(entry.time)}  {plain(narrate(entry.event))}")
 
 
-def _in_the_queue(allocation: dict[str, Any]) -> str:
+def _allocation(allocation: dict[str, Any]) -> str | None:
+    if not allocation["id"]:
+        return allocation["reason"] and str(allocation["reason"])
     state = {"WAITING_FOR_RESOURCES": "pending", "PROVISIONING": "starting"}.get(allocation["state"], "running")
     return f"job {allocation['id']}, {state}" + (f": {allocation['reason']}" if allocation["reason"] else "")
 

@@ -26,6 +26,7 @@ class Agents:
         self._client, self._timeout, self._changed = client, timeout, changed
         self._hello = Control(epoch, beat_for(timeout))
         self._links: dict[str, tuple[Address | None, Link[Report]]] = {}
+        self._missed: list[Link[Report]] = []
         self._listening_since = self._looked_at = time.monotonic()
 
     def follow(self, state: State, allocation: Allocation | None) -> None:
@@ -59,6 +60,12 @@ class Agents:
         if now - self._looked_at > self._timeout / 3:
             self._listening_since = now
         self._looked_at = now
+        # So it was if it heard nobody, and now the first are back.
+        known = [link for _, link in self._links.values() if link.received]
+        if any(link.heard_at > now - self._timeout / 2 for link in self._missed):
+            self._listening_since, self._missed = now, []
+        elif all(link.heard_at < now - self._timeout / 2 for link in known):
+            self._missed = known
         contacts = {
             name: Contact(link.received, now - max(link.heard_at, self._listening_since))
             for name, (_, link) in self._links.items()

@@ -43,7 +43,12 @@ def note(state: State, seen: Observation, now: float) -> list[Event]:
         holding.id,
     ):
         return [ev.AllocationChanged(name, allocation.state, allocation.reason, allocation.id)]
-    return _losses(state, seen, holding, allocation, now) or _arrivals(state, seen, holding, allocation)
+    hearsay = _heard_by_peers_alone(state, seen)
+    return (
+        _losses(state, seen, holding, allocation, hearsay, now)
+        or _arrivals(state, seen, holding, allocation)
+        or _warn_of(state, hearsay)
+    )
 
 
 def provide(state: State, seen: Observation, now: float) -> list[Event]:
@@ -156,8 +161,32 @@ def _in_use(state: State) -> list[str]:
     return [node for node in state.attempt.plan.nodes if node in state.nodes] if state.attempt else []
 
 
+def _heard_by_peers_alone(state: State, seen: Observation) -> list[str]:
+    """Only our own way to these is broken, which does the job no harm until it needs new orders."""
+    attempt, timeout = state.attempt, state.spec.restart.heartbeat_timeout
+    silent = [node for node in _in_use(state) if seen.silent_for(node) >= timeout]
+    if not silent or not attempt or attempt.stop:
+        return []
+    leader, reports = attempt.plan.nodes[0], seen.attempt_reports(state)
+    witnesses = {
+        node: report.misses
+        for node, report in reports.items()
+        if report.misses is not None and seen.silent_for(node) < timeout / 2
+    }
+    if leader in witnesses:
+        return [node for node in silent if node not in witnesses[leader]]
+    return silent if leader in silent and any(not misses for misses in witnesses.values()) else []
+
+
+def _warn_of(state: State, hearsay: list[str]) -> list[Event]:
+    if bool(hearsay) == ("reach" in state.warnings):
+        return []
+    message = f"{hearsay and hearsay[0]} cannot be reached from the controller, though the other nodes hear it"
+    return [ev.WarningRaised("reach", message) if hearsay else ev.WarningCleared("reach")]
+
+
 def _losses(
-    state: State, seen: Observation, holding: Holding, allocation: Allocation | None, now: float
+    state: State, seen: Observation, holding: Holding, allocation: Allocation | None, hearsay: list[str], now: float
 ) -> list[Event]:
     timeout = state.spec.restart.heartbeat_timeout
     machines = {machine.name: machine for machine in allocation.machines} if allocation else {}
@@ -171,7 +200,8 @@ def _losses(
         if report and name in state.nodes and report.boot != state.nodes[name].boot:
             return "restarted"
         stalled = machine is not None and machine.health == "stalled"
-        if (stalled or (hears_some and name in seen.agents)) and seen.silent_for(name) >= timeout:
+        is_missed = hears_some and name in seen.agents and name not in hearsay
+        if (stalled or is_missed) and seen.silent_for(name) >= timeout:
             return f"silent for {format_duration(timeout)}"
         return None
 
@@ -186,7 +216,13 @@ def _losses(
 
 
 def _lose(state: State, seen: Observation, names: list[str], cause: Cause, detail: str, now: float) -> list[Event]:
-    return [ev.NodesLost(tuple(names), cause, detail, now - max(map(seen.silent_for, names)))] if names else []
+    if not names:
+        return []
+    last_seen = now - max(map(seen.silent_for, names))
+    # They went with the last controller, or since.
+    if state.watched_until and all(name in state.nodes and not seen.report(name) for name in names):
+        last_seen = min(last_seen, max([state.watched_until, *(mark.time for mark in state.marks.values())]))
+    return [ev.NodesLost(tuple(names), cause, detail, last_seen)]
 
 
 def _arrivals(state: State, seen: Observation, holding: Holding, allocation: Allocation | None) -> list[Event]:

@@ -69,6 +69,8 @@ class State(Struct):
     spec: Spec
     created: float
     epoch: int = 0
+    watched_until: float | None = None
+    """The last sign of the controller before this one."""
     ending: ev.JobEnding | None = None
     ended_at: float | None = None
     flush_tried: bool = False
@@ -161,7 +163,7 @@ def _apply_to_job(state: State, event: Event, time: float) -> None:
             if state.holding:
                 state.holding.outdated = True
         case ev.ControllerStarted():
-            state.epoch = event.epoch
+            state.epoch, state.watched_until = event.epoch, event.last_beat
         case ev.JobResumed():
             state.ending = state.ended_at = state.last_end = None
             state.failures = state.interruptions = 0

@@ -222,6 +222,8 @@ class AttemptReport(Struct, frozen=True):
     silences: dict[str, float] = field(default_factory=dict)
     """Once closed: seconds since each of the agents that this one vouched for was last heard."""
     team: TeamReport | None = None
+    misses: tuple[str, ...] | None = None
+    """While it runs: those of the same agents that have been silent for some heartbeats."""
 
 
 class Report(Struct, frozen=True):

@@ -242,8 +242,9 @@ class BatchBackend(Backend):
         sequel = job if waits or job.phase == "running" else next(iter(sequels.marked(jobs, name)), None)
         if sequel and not here:
             return Allocation(name, "SUSPENDED", 1, reason=sequel.reason, id=sequel.id)
-        reason = f"{self._scheduler.title} job {job_id} {job.reason or 'has ended'}"
         # A lookout cancels the job that it has replaced.
+        how = f"lost its first node, {binding.home}" if sequel and job.cause == "user" else job.reason or "has ended"
+        reason = f"{self._scheduler.title} job {job_id} {how}"
         return Allocation(name, "FAILED", 1, reason=reason, cause=(not sequel and job.cause) or "node_loss", id=job_id)
 
     def _notice(self, own: Job) -> Notice | None:

@@ -16,6 +16,7 @@ from outlast.errors import RefusedError
 from outlast.processes import Process
 from outlast.spec.model import Spec
 from outlast.spec.surroundings import Surroundings
+from outlast.wire.launch import WARNINGS
 
 _PATIENCE = 120.0
 _LISTING_LIFE = 1.0
@@ -139,7 +140,7 @@ def call(
     if not shutil.which(argv[0]):
         raise RefusedError(f"{argv[0]} was not found. Run this on a login node of the cluster, or set another backend")
     try:
-        return subprocess.run(
+        done = subprocess.run(
             processes.deaf(argv),
             input=stdin,
             env=env,
@@ -150,6 +151,8 @@ def call(
         )
     except subprocess.TimeoutExpired:
         raise TimeoutError(f"{argv[0]} gave no answer") from None
+    # The signal came in the instant before it was deaf, and so before it had done anything.
+    return call(argv, env, stdin) if -done.returncode in WARNINGS and not stdin else done
 
 
 def words_of(done: "subprocess.CompletedProcess[str]") -> str:

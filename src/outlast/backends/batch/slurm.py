@@ -280,5 +280,5 @@ def _job(row: list[str]) -> Job:
     if state.startswith(("PENDING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")):
         return Job(job, "pending", turn, comment, reason)
     if preempted.isdigit():
-        return Job(job, "running", turn, comment, "is being preempted", "preemption", term, can_requeue)
+        return Job(job, "running", turn, comment, "was picked for preemption", "preemption", term, can_requeue)
     return Job(job, "running", turn, comment, "" if state == "RUNNING" else state.lower(), None, term, can_requeue)

@@ -20,6 +20,7 @@ from outlast.wire.control import Address
 from outlast.wire.tunnels import Tunnel
 
 _LOOK_PATIENCE = 0.5
+_SILENT_HOSTS_PATIENCE = 2.0
 _CHOOSE_AGAIN = 5.0
 
 
@@ -106,22 +107,24 @@ class SshBackend(Backend):
         records = self._records
         if not records.request or records.request.name != release.name:
             return
-        hosts = self._in_parallel(records.chosen, lambda host: (host.line.ask(Stop()), host.look()))
+        # One whose agent has not been seen may be about to start it.
+        dispensable = records.addresses.keys() - {*release.results_on, *release.at_work}
+        hosts = self._in_parallel(records.chosen, lambda host: (host.line.ask(Stop()), host.look()), dispensable)
         for host in hosts:
-            if host.trouble and (
+            if host.complaint and (
                 host.name in release.results_on or (host.name in release.at_work and not self._is_dead(host))
             ):
                 raise ConnectionError(host.complaint)
         if self._site.spec.sync and self._site.spec.outputs:
-            self._fetch(
-                release.results_on or [host.name for host in hosts if not host.trouble], final=bool(release.results_on)
-            )
+            reached = [host.name for host in hosts if not host.complaint]
+            self._fetch(release.results_on or reached, final=bool(release.results_on))
         records.request, records.chosen, records.addresses = None, [], {}
         self._save()
 
     def discard_scratch(self) -> None:
         """A host that is out of reach keeps what it has."""
-        self._in_parallel(self._records.used, lambda host: host.line.ask(Stop(discard=True)))
+        used = self._records.used
+        self._in_parallel(used, lambda host: host.line.ask(Stop(discard=True)), used)
 
     def tunnel(self, node: str, address: Address) -> Tunnel:
         return self._hosts[node].line.tunnel(address)
@@ -132,9 +135,11 @@ class SshBackend(Backend):
         rest = sorted((name for name in self._listed if name not in wanted), key=lambda name: name in request.exclude)
         candidates = wanted + rest
         while candidates and (missing := request.count - len(reached)):
-            for host in self._in_parallel(candidates[:missing], Host.look):
-                complaints += [host.complaint] * bool(host.trouble)
-                reached += [host.name] * (not host.trouble)
+            for host in self._in_parallel(candidates[:missing], Host.look, candidates):
+                if complaint := host.complaint:
+                    complaints.append(complaint)
+                else:
+                    reached.append(host.name)
             del candidates[:missing]
         is_enough = len(reached) >= self._site.spec.nodes
         if not is_enough and not records.used:
@@ -155,7 +160,7 @@ class SshBackend(Backend):
         # With the agent's record gone as well, the host has come back with another disk.
         if sight and (not sight.is_alive if is_ours else address is not None):
             return Machine(host.name, "gone", host.name)
-        is_silent = host.trouble and time.monotonic() > host.reached_at + self._site.spec.restart.heartbeat_timeout
+        is_silent = host.trouble and host.is_silent
         # With several hosts the controller goes by who else it hears.
         is_alone = len(self._records.chosen) == 1
         if (sight and sight.is_frozen) or (is_silent and (not address or (is_alone and self._is_dead(host)))):
@@ -195,12 +200,18 @@ class SshBackend(Backend):
         if troubles and final:
             raise ConnectionError(f"the outputs have yet to be fetched. {_few(troubles)}")
 
-    def _in_parallel(self, names: Collection[str], work: Callable[[Host], object]) -> list[Host]:
+    def _in_parallel(
+        self, names: Collection[str], work: Callable[[Host], object], dispensable: Collection[str] = ()
+    ) -> list[Host]:
+        """Those that are dispensable and have long been silent are not waited for."""
         hosts = [self._hosts[name] for name in names]
+        doubtful = [host for host in hosts if host.name in dispensable and host.is_silent]
         for host in sorted(hosts, key=lambda each: each.is_busy):
-            host.begin(work)
+            if host not in doubtful or not host.is_busy:
+                host.begin(work)
+        deadline = time.monotonic() + _SILENT_HOSTS_PATIENCE
         for host in hosts:
-            host.wait()
+            host.wait(max(0.0, deadline - time.monotonic()) if host in doubtful else None)
         return hosts
 
     def _workdir(self) -> str:

@@ -41,8 +41,15 @@ class Host:
         return self._thread is not None and self._thread.is_alive()
 
     @property
+    def is_silent(self) -> bool:
+        overdue = time.monotonic() > self.reached_at + self._site.spec.restart.heartbeat_timeout
+        return overdue and (self.is_busy or self.trouble is not None)
+
+    @property
     def complaint(self) -> str:
-        return f"{self.name}: {explain(self.trouble)}" if self.trouble else ""
+        """Empty if its latest work has ended well."""
+        why = explain(self.trouble) if self.trouble else "no answer yet" * self.is_busy
+        return why and f"{self.name}: {why}"
 
     def begin(self, work: Callable[["Host"], object]) -> None:
         def run() -> None:
