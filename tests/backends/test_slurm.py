@@ -217,6 +217,21 @@ def test_the_workers_of_a_node_that_is_cut_off_are_dead_before_the_next_start(sl
 
 
 @slow
+def test_a_plain_script_goes_on_when_slurm_itself_requeues_it(slurm):
+    lab = slurm(4)
+    lab.job(checkpoint={"durable": "auto"}, restart={"heartbeat_timeout": "2m"})
+    job = lab.sbatch(SCRIPT.format(""), "--nodes=3")
+    lab.protects(1)
+    lab.cluster.on("head", f"scontrol requeue {job}")
+    assert lab.json("status")["state"] != "suspended"
+    lab.cluster.do("kill-node", lab.protects(2).placement[2])
+    lab.protects(3)
+    lab.finish(3)
+    assert own_lines(lab) == ["before "] * 3 + ["after 0 "]
+    assert [ending.outcome for ending in lab.journal(ev.JobEnding)] == ["finished"]
+
+
+@slow
 def test_scancel_ends_it_and_resume_runs_the_rest_of_the_script(slurm):
     lab = slurm(2)
     lab.job(checkpoint={"every": "never", "durable": "auto"})

@@ -8,6 +8,7 @@ from outlast.backends.batch import lsf, slurm, slurm_options
 from outlast.backends.batch.outputs import Outputs
 from outlast.backends.batch.scheduler import Wishes
 from outlast.spec import hostlists
+from outlast.spec.load import Override, load
 from outlast.spec.model import Capacity, Slurm, Spec
 from outlast.spec.surroundings import surroundings
 
@@ -34,6 +35,8 @@ def test_an_array_element_is_not_taken_for_its_array(monkeypatch):
     given = {"JOB_ID": "7", "JOB_NODELIST": "n[1-2]", "ARRAY_JOB_ID": "7", "ARRAY_TASK_ID": "3"}
     monkeypatch.setattr("os.environ", {f"SLURM_{name}": value for name, value in given.items()})
     assert surroundings() == ("slurm", "7_3", "0", ("n1", "n2"))
+    assert load(None, command=["true"]).name.endswith("_3")
+    assert load(None, [Override("--name", "name", "mine")], ["true"]).name == "mine"
 
 
 def test_a_launch_node_is_not_one_of_the_jobs(monkeypatch):
@@ -74,6 +77,7 @@ def test_a_value_with_spaces_is_not_read_as_more_fields():
         ("1|COMPLETING|0|10|70|None|1|N/A|0|TimeLimit|", "ending", "time_limit"),
         ("1|COMPLETING|0|10|70|None|1|N/A|0|None|", "ending", "user"),
         ("1|COMPLETING|1|N/A|N/A|None|1|N/A|0|BeginTime|", "ending", "preemption"),
+        ("1|COMPLETING|1|9999999000|9999999300|N/A|1|N/A|0|None|", "ending", "preemption"),
         ("1|DEADLINE|0|10|10|None|1|9|0|DeadLine|", "ended", "no_capacity"),
         ("1|NODE_FAIL|0|10|70|None|0|N/A|0|NodeDown|", "ended", "node_loss"),
     ],

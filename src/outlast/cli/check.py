@@ -48,7 +48,7 @@ def check(arguments: JobArguments, as_json: bool) -> int:
     needed = (
         f" ({format_size(scratch['needed_bytes'])} at the last checkpoint's size)" if scratch["needed_bytes"] else ""
     )
-    free = f"{format_size(scratch['free_bytes'])} free in {scratch['path']}"
+    free = f"; {format_size(scratch['free_bytes'])} free in {scratch['path']}" if scratch["free_bytes"] else ""
     size = f"{plural(spec.nodes, 'node')}, {plural(spec.spares, 'spare')} and {plural(spec.world_size, 'rank')}"
     click.echo(f"{plain(spec.name)}: {plain(spec.command_line)}")
     rows = [
@@ -64,7 +64,7 @@ def check(arguments: JobArguments, as_json: bool) -> int:
         ["durable", f"the newest {spec.checkpoint.keep}, in {found['durable']}" if found["durable"] else "none"],
         [
             "scratch",
-            f"{scratch['factor']:.2g} times a node's state on each node{needed}; {free}",
+            f"{scratch['factor']:.2g} times a node's state on each node{needed}{free}",
         ],
         ["survives", "; ".join(found["survives"])],
         *(["not safe", line] for line in found["unprotected"]),
@@ -82,12 +82,12 @@ def _assess(arguments: JobArguments, state: State | None, survey: Survey | None)
     smallest = min(map(len, groups), default=0)
     overhead = losses / data_chunks(spec.redundancy, smallest) if groups else 0
 
-    root = Path(spec.checkpoint.scratch or default_scratch())
+    root, is_here = Path(spec.checkpoint.scratch or default_scratch()), spec.backend == "local"
     free = shutil.disk_usage(next(path for path in (root, *root.parents) if path.exists())).free
     factor = PIECE_SLOTS + PARITY_SLOTS * overhead
     size = max((mark.size for mark in state.marks.values()), default=0) if state else 0
     warnings = jobs.backend_of(directory, job_id, spec).remarks()
-    if spec.backend == "local" and size * factor > free:
+    if is_here and size * factor > free:
         warnings.append(f"the local nodes share {root}, and together need more than is free there")
     if not (state and state.marks) and not _seems_to_save(spec):
         warnings.append(
@@ -124,10 +124,10 @@ def _assess(arguments: JobArguments, state: State | None, survey: Survey | None)
         "redundancy": {"scheme": spec.redundancy, "groups": groups, "summary": _redundancy(spec, groups, overhead)},
         "durable": directory.vault(vault, spec).partition("?")[0] if vault else None,
         "scratch": {
-            "path": str(root),
+            "path": str(root) if is_here else spec.checkpoint.scratch,
             "factor": factor,
             "needed_bytes": round(size * factor / spec.nodes) or None,
-            "free_bytes": free,
+            "free_bytes": free if is_here else None,
         },
         "survives": survives,
         "unprotected": unprotected,

@@ -72,4 +72,7 @@ def main() -> NoReturn:
     except (OutlastError, OSError) as error:
         click.echo(f"outlast: {explain(error)}".replace("\n", "\n         "), err=True)
         code = error.exit_code if isinstance(error, OutlastError) else Exit.FAILED
+    except UnicodeEncodeError as error:
+        click.echo(f"outlast: {error.object[:80]!a} is not {error.encoding} text. Set PYTHONUTF8=1.", err=True)
+        code = Exit.USAGE
     sys.exit(int(code or 0))

@@ -202,6 +202,9 @@ class _Settings:
     def build(self) -> Spec:
         command, env = self.values["command"], self.values.get("env", {})
         self.values.setdefault("name", default_name(command, env))
+        # The elements of an array run the same line, and each is a job of its own.
+        if (here := surroundings()) and here.array_index and not self.places.get("name", "").startswith("--"):
+            self.values["name"] += f"_{here.array_index}"
         if self.values.get("launch", "auto") == "auto":
             first = Path(next(iter(commands.split(command)), "")).name.partition(".")[0]
             wraps = self.values["app"] != "generic" or commands.mentions(command, self.values["workdir"], WRAP_SIGNS)

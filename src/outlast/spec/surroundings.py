@@ -1,6 +1,7 @@
 """The scheduler's allocation that this process runs in, as its environment tells."""
 
 import os
+import re
 from typing import NamedTuple
 
 from outlast.spec import hostlists
@@ -16,6 +17,10 @@ class Surroundings(NamedTuple):
     @property
     def stay(self) -> str:
         return f"{self.backend} {self.job} {self.turn}"
+
+    @property
+    def array_index(self) -> str | None:
+        return found[1] if (found := re.search(r"[_[](\d+)", self.job)) else None
 
 
 def surroundings() -> Surroundings | None:

@@ -50,6 +50,7 @@ _NO_ANSWER = re.compile(
     r"|Communication connection|Message (send|receive) failure|Unexpected message",
     re.IGNORECASE,
 )
+_HALF_THE_SHORTEST_LIMIT = 30.0
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_CLUSTERS")
 _SHAPES_A_STEP = re.compile(
     r"SLURM_(HOSTFILE|DISTRIBUTION|EXACT|EXCLUSIVE|LABELIO|STD\w+MODE|NTASKS_PER_\w+|\w+_PER_TASK|[CG]PU_BIND\w*)|SRUN_\w+"
@@ -272,9 +273,10 @@ def _job(row: list[str]) -> Job:
     can_requeue = requeue == "1" and not deadline.isdigit()
     term = (float(began), float(ends)) if began.isdigit() and ends.isdigit() else None
     if state == "COMPLETING":
-        # How it ends is not shown until it has. A requeue is the one way that leaves no end time.
+        # How it ends is not shown until it has. A requeue is the one way that leaves no end time in the past.
         hints = {"PREEMPTED": preempted.isdigit(), "TIMEOUT": reason == "TimeLimit", "NODE_FAIL": reason == "NodeDown"}
-        how = next((name for name, applies in hints.items() if applies), "CANCELLED" if term else None)
+        hints["CANCELLED"] = term is not None and term[1] < time.time() + _HALF_THE_SHORTEST_LIMIT
+        how = next((name for name, applies in hints.items() if applies), None)
         cause, what = _ENDINGS[how] if how else ("preemption", "was requeued")
         return Job(job, "ending", turn, comment, what, cause, None, can_requeue)
     if state.startswith(("PENDING", "REQUEUE", "RESV_DEL_HOLD", "SPECIAL_EXIT")):
