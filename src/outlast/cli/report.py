@@ -1,12 +1,15 @@
 """report."""
 
+import time
 from pathlib import Path
+from typing import Any
 
 import click
 import msgspec
 
 from outlast.cli.output import json_option, plain, print_json, print_table, say
-from outlast.errors import UsageError
+from outlast.cli.writing import write_output
+from outlast.errors import UsageError, printable
 from outlast.journal import directory as directories
 from outlast.metrics import report as reports
 from outlast.metrics.availability import Figures
@@ -22,21 +25,43 @@ _BAR = 40
 
 @click.command("report")
 @click.argument("name", required=False, metavar="[JOB]")
+@click.option("--html", type=Path, metavar="FILE", help="Write the dashboard's pages as one self-contained file.")
 @click.option("--trace", type=Path, metavar="CSV", help="Report on a trace: time, kind, name and event.")
 @click.option("--on", "place", metavar="NODE", help="List the jobs here that ran on this node or pool, and when.")
 @json_option
-def report(name: str | None, trace: Path | None, place: str | None, as_json: bool) -> None:
+def report(name: str | None, html: Path | None, trace: Path | None, place: str | None, as_json: bool) -> None:
     """Show where a job's time went, and what interrupted it."""
     if place is not None:
-        if trace:
-            raise UsageError("--on is for the jobs here, and cannot be used with --trace")
+        if html or trace:
+            raise UsageError("--on lists the jobs here, and goes with neither --html nor --trace")
         _report_place(place, name, as_json=as_json)
         return
-    found = trace_report(read_trace(trace), name) if trace else reports.report(ledger_of(directories.find(name)))
+    if html and as_json and str(html) == "-":
+        raise UsageError("--html - and --json cannot both have standard output")
+    if html:
+        found = _write_page(html, name, trace)
+    else:
+        found = trace_report(read_trace(trace), name) if trace else reports.report(ledger_of(directories.find(name)))
     if as_json:
         print_json(msgspec.to_builtins(found))
-    else:
+    elif not html:
         _print(found)
+
+
+def _write_page(path: Path, name: str | None, trace: Path | None) -> Report:
+    from outlast.web.documents import job_document
+    from outlast.web.fleet import Watched
+    from outlast.web.page import page
+
+    if trace:
+        document: dict[str, Any] = {"trace": printable(trace.name), "report": trace_report(read_trace(trace), name)}
+    else:
+        job = Watched(directories.find(name))
+        document = job_document(job.directory, job.look()) | {"saved": time.time()}
+    write_output(path, page(document).encode())
+    say(f"Wrote {path}.")
+    found: Report = document["report"]
+    return found
 
 
 def _report_place(place: str, name: str | None, *, as_json: bool) -> None:
@@ -133,5 +158,5 @@ def _span(seconds: float | None) -> str:
     return "-" if seconds is None else format_duration(seconds)
 
 
-def _when(time: str | None) -> str | None:
-    return time and format_local_time(parse_time(time))
+def _when(moment: str | None) -> str | None:
+    return moment and format_local_time(parse_time(moment))

@@ -1,0 +1,49 @@
+"""dashboard."""
+
+import errno
+import socket
+from importlib.util import find_spec
+from pathlib import Path
+
+import click
+
+from outlast.cli.output import say
+from outlast.cli.writing import write_output
+from outlast.errors import Exit, UsageError, explain
+from outlast.web.fleet import Fleet
+
+_PORT = 8642
+
+
+@click.command("dashboard")
+@click.argument("folders", nargs=-1, type=click.Path(exists=True, file_okay=False, path_type=Path), metavar="[DIR]...")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=_PORT,
+    metavar="N",
+    help=f"On 127.0.0.1; 0 takes any. [default: {_PORT}]",
+)
+@click.option("--textfile", type=Path, metavar="FILE", help="Write the Prometheus metrics there, or to -, and stop.")
+def dashboard(folders: tuple[Path, ...], port: int, textfile: Path | None) -> int:
+    """Serve live pages and /metrics for the jobs here, or in the given folders."""
+    if not all(map(find_spec, ["prometheus_client"] if textfile else ["prometheus_client", "starlette", "uvicorn"])):
+        raise UsageError("this needs the `dashboard` extra: run pip install '.[dashboard]' in outlast's folder")
+    fleet = Fleet(folders or [Path.cwd()])
+    if textfile:
+        from outlast.web.prometheus import exposition
+
+        write_output(textfile, exposition(*fleet.look()))
+        return Exit.FINISHED
+
+    from outlast.web.server import serve
+
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        cause = "it is in use" if error.errno == errno.EADDRINUSE else explain(error)
+        raise UsageError(f"cannot listen on port {port}: {cause}. Choose another with --port.") from None
+    with listener:
+        say(f"The dashboard is at http://127.0.0.1:{listener.getsockname()[1]}/, with /metrics. Ctrl-C ends it.")
+        serve(fleet, listener)
+    return Exit.FINISHED

@@ -1,0 +1,65 @@
+"""The dashboard over HTTP."""
+
+import socket
+import threading
+from collections.abc import Callable
+
+import msgspec
+import uvicorn
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.middleware.trustedhost import TrustedHostMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from outlast.errors import JournalError, explain
+from outlast.web import documents, prometheus
+from outlast.web.fleet import Fleet
+from outlast.web.page import page
+
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "X-Content-Type-Options": "nosniff",
+    "X-Frame-Options": "DENY",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
+
+
+def serve(fleet: Fleet, listener: socket.socket) -> None:
+    config = uvicorn.Config(application(fleet), log_level="error", lifespan="off", timeout_graceful_shutdown=2)
+    uvicorn.Server(config).run([listener])
+
+
+def application(fleet: Fleet) -> Starlette:
+    html, turn = page().encode(), threading.Lock()
+
+    def route(path: str, media_type: str, render: Callable[..., bytes]) -> Route:
+        def answer(request: Request) -> Response:
+            try:
+                with turn:
+                    return Response(render(**request.path_params), 200, _HEADERS, media_type)
+            except (_NoSuchJob, JournalError, OSError) as error:
+                return Response(explain(error), 404 if isinstance(error, _NoSuchJob) else 500, _HEADERS, "text/plain")
+
+        return Route(path, answer, methods=["GET"])
+
+    def job(key: str) -> bytes:
+        if not (found := fleet.find(key)):
+            raise _NoSuchJob("This job is no longer there.")
+        return msgspec.json.encode(documents.job_document(found.directory, found.look()))
+
+    routes = [
+        route("/", "text/html", lambda: html),
+        route("/metrics", prometheus.CONTENT_TYPE, lambda: prometheus.exposition(*fleet.look())),
+        route("/api/jobs", "application/json", lambda: msgspec.json.encode(documents.fleet_document(*fleet.look()))),
+        route("/api/nodes", "application/json", lambda: msgspec.json.encode(documents.nodes_document(fleet.look()[0]))),
+        route("/api/jobs/{key}", "application/json", job),
+    ]
+    # A web page can point a name of its own at loopback, and would then be let in as the same origin.
+    hosts = Middleware(TrustedHostMiddleware, allowed_hosts=["localhost", "127.0.0.1"], www_redirect=False)
+    return Starlette(routes=routes, middleware=[hosts])
+
+
+class _NoSuchJob(Exception):
+    pass

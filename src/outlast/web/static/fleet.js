@@ -1,0 +1,86 @@
+// The pages about all jobs: the list of them, and of the nodes that they ran on.
+
+import { ACTIVITIES, legend, timeBar } from "./charts.js";
+import { card, choices, choose, empty, faint, html, notice, pill, table, tiles } from "./dom.js";
+import { count, duration, epoch, moment, percent, plural, sum } from "./format.js";
+
+const MOST_ROWS = 100;
+const URGENCY = ["failed", "recovering", "running", "starting", "provisioning", "waiting", "suspended", "finished", "cancelled"];
+
+export const stepOf = (job) => job.step && count(job.step) + (job.total_steps ? ` of ${count(job.total_steps)}` : "");
+export const statePill = (job) => (job.unattended ? pill("failed", "no controller") : pill(job.state));
+export const ago = (time, now) => `${duration(Math.max(0, Math.round(now - epoch(time))))} ago`;
+
+const jobLink = (key, name, title) => html("a", { href: `#/job/${key}`, title }, name);
+
+function heading(title, hint) {
+  const oninput = (event) => choose("filter", event.target.value);
+  const filter = html("input", { id: "filter", type: "search", placeholder: hint, "aria-label": hint, value: choices.get("filter"), oninput });
+  return html("div", { class: "title" }, html("h1", {}, title), filter);
+}
+
+function filtered(rows, texts) {
+  const wanted = (choices.get("filter") ?? "").trim().toLowerCase();
+  return rows.filter((row) => texts(row).some((text) => text.toLowerCase().includes(wanted)));
+}
+
+function fleetTiles(jobs) {
+  const inState = (...states) => jobs.filter((job) => states.includes(job.state) && !job.unattended).length;
+  const nodeSeconds = (part) => sum(jobs.map((job) => part(job) * job.nodes));
+  const unattended = jobs.filter((job) => job.unattended).length;
+  const goodput = nodeSeconds((job) => job.time_s.productive) / nodeSeconds((job) => job.wall_s);
+  return tiles(
+    ["Running", count(inState("running")), `of ${plural(jobs.length, "job")}`],
+    ["On their way", count(inState("recovering", "starting", "provisioning", "waiting")), `${inState("recovering")} recovering`],
+    ["Need a person", count(inState("failed") + unattended), `${inState("failed")} failed, ${unattended} with no controller`],
+    ["Goodput", percent(goodput || 0), "weighted by nodes and time"],
+    ["Interruptions", count(sum(jobs.map((job) => job.interruptions))), `${duration(sum(jobs.map((job) => job.time_s.lost_work)))} of work lost`],
+  );
+}
+
+export function jobsPage({ jobs, unreadable }) {
+  const urgency = (job) => (job.unattended ? -1 : URGENCY.indexOf(job.state));
+  const rows = filtered(jobs, (job) => [job.name, job.state, job.directory]);
+  rows.sort((a, b) => urgency(a) - urgency(b) || b.created.localeCompare(a.created));
+  const active = (job) => ["running", "recovering"].includes(job.state);
+  const columns = [
+    ["Job", (job) => jobLink(job.key, job.name, job.directory)],
+    ["State", (job) => [statePill(job), job.warnings.length > 0 && faint(` ${plural(job.warnings.length, "warning")}`)]],
+    ["Nodes", (job) => job.nodes, "number"],
+    ["Step", stepOf, "number"],
+    ["Protected", (job) => (job.protected && active(job) ? ago(job.protected.time, Date.now() / 1000) : null), "number"],
+    ["Wall time", (job) => duration(job.wall_s), "number"],
+    ["Where it went", (job) => timeBar(job.time_s), "wide"],
+    ["Goodput", (job) => percent(job.goodput), "number"],
+    ["Interruptions", (job) => job.interruptions, "number"],
+    ["MTBI", (job) => duration(job.mtbi_s), "number"],
+    ["MTTR", (job) => duration(job.mttr_s), "number"],
+  ];
+  const none = jobs.length ? empty("No job matches.") : empty("There is no job here yet. Start one with ", html("code", {}, "outlast run"), ".");
+  return [
+    heading("Jobs", "Name, state or folder"),
+    unreadable.map((reason) => notice("failed", reason)),
+    jobs.length > 0 && fleetTiles(jobs),
+    card(plural(rows.length, "job"), rows.length > 0 && legend(ACTIVITIES), rows.length ? table("jobs", columns, rows, MOST_ROWS) : none),
+  ];
+}
+
+export const TROUBLE_COLUMNS = [
+  ["Times lost", (node) => node.losses, "number"],
+  ["Job errors", (node) => node.errors, "number"],
+  ["Cost", (node) => duration(node.cost_s), "number"],
+];
+
+export function nodesPage({ nodes }) {
+  const rows = filtered(nodes, (node) => [node.node, node.pool, ...node.stays.map((stay) => stay.job)]);
+  const stay = ({ key, job, from, to }) => html("div", {}, jobLink(key, job), faint(` ${moment(from)} to ${to ? moment(to) : "now"}`));
+  const most = choices.get("filter") ? Infinity : 3;
+  const columns = [
+    ["Node", (node) => node.node],
+    ["Pool", (node) => node.pool],
+    ["Latest jobs", (node) => node.stays.slice(0, most).map(stay), "wide"],
+    ...TROUBLE_COLUMNS,
+  ];
+  const body = rows.length ? table("nodes", columns, rows, MOST_ROWS) : empty("No job has run on such a node.");
+  return [heading("Nodes", "Node, pool or job"), card(plural(rows.length, "node"), faint("The costliest first: downtime and lost work"), body)];
+}

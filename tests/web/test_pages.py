@@ -1,0 +1,137 @@
+"""The pages, in headless Chromium."""
+
+import pytest
+from dashboards import chromium, serve
+from lab import PATIENCE
+from stories import Story, article, eventful
+
+HOSTILE = "<img src=x onerror=alert(1)> $&'\"<!--<script>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as launched:
+        yield launched
+
+
+@pytest.fixture
+def page(browser):
+    """Fails the test on any error of a script, and on any request that goes elsewhere."""
+    with browser.new_context(viewport={"width": 1280, "height": 900}, timezone_id="UTC") as context:
+        opened, troubles, requests = context.new_page(), [], []
+        opened.set_default_timeout(PATIENCE * 1000)
+        opened.on("pageerror", lambda error: troubles.append(error))
+        opened.on("dialog", lambda dialog: troubles.append(dialog.message))
+        opened.on("console", lambda message: "ERR_CONNECTION" in message.text or troubles.append(message.text))
+        opened.on("request", lambda request: requests.append(request.url))
+        yield opened
+    assert troubles == []
+    assert len(requests) == 1 or all(url.startswith("http://127.0.0.1:") for url in requests)
+
+
+def rows(page, table):
+    page.wait_for_selector(f"#{table}")
+    cells = "(rows) => rows.map((row) => [...row.cells].map((cell) => cell.textContent))"
+    return page.eval_on_selector_all(f"#{table} tbody tr", cells)
+
+
+def saved(lab, page, *arguments):
+    lab.outlast("report", *arguments, "--html", "report.html")
+    page.goto((lab.work / "report.html").as_uri())
+
+
+def test_a_saved_report_shows_the_scenario_of_the_gke_article(lab, page):
+    article().work(60).finish().write(lab.directory().path)
+    saved(lab, page)
+    (interruption,) = rows(page, "interruptions")
+    assert interruption[:2] + interruption[5:6] == ["Mar 3, 09:57:00", "user", "8m"]
+
+    box, lane = (
+        page.locator(".chart svg").first.bounding_box(),
+        page.locator("path.fill.suspended").first.bounding_box(),
+    )
+    minute = (box["x"] + box["width"] - page.locator(".track").first.bounding_box()["x"]) / 13
+    assert lane["width"] == pytest.approx(5 * minute, abs=1)
+    page.mouse.move(lane["x"] + minute, lane["y"] + 5)
+    assert page.inner_text("#tip") == "suspended\nMar 3, 09:57:00, for 5m"
+    page.mouse.down()
+    page.mouse.move(lane["x"] + 2 * minute, lane["y"] + 5)
+    page.mouse.up()
+    assert page.locator("path.fill.suspended").first.bounding_box()["width"] == pytest.approx(13 * minute, abs=1)
+    page.click("text=Show all of it")
+
+    page.click("text=Analytics")
+    assert rows(page, "lifecycle") == [
+        ["Job", "2m", "3m", "1", "2m", "8m"],
+        ["Pool local", "2m", "3m", "1", "2m", "3m"],
+    ]
+    assert rows(page, "time") == [
+        ["productive", "3m", "23.1%"],
+        ["provisioning", "5m", "38.5%"],
+        ["suspended", "5m", "38.5%"],
+    ]
+
+
+def test_a_saved_trace(lab, page):
+    faults = ["0,node,a,up", "0,node,b,up", "100,node,a,down", "160,node,a,up", "400,node,b,down", "1000,node,b,up"]
+    (lab.work / "trace.csv").write_text("\n".join(["time,kind,name,event", *faults]))
+    saved(lab, page, "--trace", "trace.csv")
+    assert rows(page, "worst") == [["b", "", "1", "10m"], ["a", "", "1", "1m"]]
+
+
+def test_names_and_log_lines_stay_text(lab, page):
+    story = Story(HOSTILE).allocate().launch().work(9).crash(detail=f"</script>{HOSTILE}").fail(HOSTILE)
+    log = story.write(lab.directory().path).logs / "attempt-1" / "rank-0.err"
+    log.parent.mkdir(parents=True)
+    log.write_bytes(f"</script>{HOSTILE}\n".encode() + b"\xff")
+    saved(lab, page)
+    assert page.text_content("pre") == f"</script>{HOSTILE}\n\ufffd"
+    assert (page.text_content("h1"), rows(page, "interruptions")[0][3]) == (HOSTILE, f"</script>{HOSTILE}")
+    assert page.locator("img").count() == 0
+
+
+def test_the_fleet_its_filter_and_its_nodes(lab, page):
+    busy = eventful(Story("busy", 20).allocate().launch(), 1, events=3000, mtbi=5000).finish()
+    for story in (busy, Story("broken").allocate().launch().crash().fail(), Story(HOSTILE)):
+        story.write(lab.directory(story.spec.name).path)
+    page.goto(f"http://127.0.0.1:{serve(lab)}/")
+    assert [row[:2] for row in rows(page, "jobs")] == [["broken", "failed"], [HOSTILE, "waiting"], ["busy", "finished"]]
+    page.locator("#filter").press_sequentially("BUS")
+    figures = busy.report()
+    assert [(row[0], row[7], row[8]) for row in rows(page, "jobs")] == [
+        ("busy", f"{figures['goodput']:.1%}", str(figures["interruptions"]))
+    ]
+
+    page.click("text=busy")
+    page.click(f"text=Show all {figures['interruptions']}")
+    assert len(rows(page, "interruptions")) == figures["interruptions"]
+    page.click("text=Analytics")
+    assert rows(page, "worst")[0][0] == figures["worst_nodes"][0]["node"]
+    counts = page.locator(".chart").first.locator("text.inside").all_text_contents()
+    assert sum(map(int, counts)) == figures["interruptions"]
+
+    page.click("header >> text=Nodes")
+    page.wait_for_selector("#nodes")
+    page.fill("#filter", "broken")
+    assert [("busy" in row[2], "broken" in row[2]) for row in rows(page, "nodes")] == [(True, True)] * 2
+
+
+@pytest.mark.slow
+def test_it_follows_a_real_job_and_says_when_it_no_longer_can(lab, page):
+    page.goto(f"http://127.0.0.1:{serve(lab)}/")
+    page.wait_for_selector("text=There is no job here yet")
+    lab.job(nodes=2)
+    lab.outlast("submit")
+    page.click("#jobs a")
+    page.wait_for_selector(".title >> text=running")
+    victim = lab.reaches("protected", 10)["nodes"][1]
+    lab.lose(victim)
+    page.wait_for_selector("#interruptions >> text=parity")
+    assert rows(page, "interruptions")[0][1:5] == [
+        "infrastructure",
+        "node loss",
+        f"{victim['name']} was lost",
+        victim["name"],
+    ]
+    lab.commands[0].kill()
+    page.wait_for_selector("text=The dashboard is not answering")

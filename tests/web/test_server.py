@@ -1,0 +1,49 @@
+"""What the dashboard lets in, and how it copes with what it finds on the disk."""
+
+import json
+import shutil
+import signal
+
+import psutil
+from dashboards import fetch, serve
+from lab import flip_a_bit
+from stories import Story, article
+
+from outlast.web.fleet import Fleet
+
+
+def test_it_only_reads_and_only_for_this_machine(lab):
+    article().write(lab.directory().path)
+    before = sorted((path, path.stat().st_mtime_ns) for path in lab.work.rglob("*"))
+    port = serve(lab)
+    server = lab.commands[-1].process
+    assert [tuple(each.laddr) for each in psutil.Process(server.pid).net_connections()] == [("127.0.0.1", port)]
+
+    (job,) = json.loads(fetch(port, "/api/jobs")[1])["jobs"]
+    for path in ("/", "/metrics", "/api/jobs", "/api/nodes", f"/api/jobs/{job['key']}"):
+        assert fetch(port, path, Host="localhost:9999")[0] == 200
+        assert [fetch(port, path, Host=host)[0] for host in ("example.org", "localhost.example.org")] == [400, 400]
+        assert {fetch(port, path, method)[0] for method in ("POST", "PUT", "DELETE")} == {405}
+    assert [fetch(port, f"/api/jobs/{key}")[0] for key in ("job", "..%2Fjob")] == [404, 404]
+    assert sorted((path, path.stat().st_mtime_ns) for path in lab.work.rglob("*")) == before
+
+    assert "it is in use" in lab.outlast("dashboard", "--port", port, code=2).err
+    server.send_signal(signal.SIGINT)
+    lab.commands[0].ends_with(130)
+
+
+def test_jobs_come_change_and_go_and_a_damaged_one_hides_no_other(tmp_path):
+    def seen():
+        views, unreadable = fleet.look()
+        return {view.report.name: (view.status["state"], view.report.interruptions) for view in views}, len(unreadable)
+
+    fleet, story = Fleet([tmp_path, tmp_path / "a"]), Story("a").allocate().launch().work(5).crash().fail()
+    assert seen() == ({}, 0)
+    story.write(tmp_path / "a")
+    assert seen() == ({"a": ("failed", 1)}, 0)
+    story.resume().allocate().launch().work(5).lose().write(tmp_path / "a")
+    flip_a_bit(Story("b").write(tmp_path / "b").journal / "000001.jsonl", 30)
+    assert seen() == seen() == ({"a": ("recovering", 2)}, 1)
+    shutil.rmtree(tmp_path / "b")
+    Story("c").write(tmp_path / "a")
+    assert seen() == ({"c": ("waiting", 0)}, 0)
