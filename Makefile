@@ -20,6 +20,7 @@ lint: .venv/installed
 
 bench: .venv/installed
 	.venv/bin/python benchmarks/supervision.py
+	.venv/bin/python benchmarks/metrics.py
 	.venv/bin/python benchmarks/store.py
 	.venv/bin/python benchmarks/lammps.py
 
@@ -31,7 +32,7 @@ clean:
 	rm -rf .venv .venv-demo
 
 # Installed as a user would, with no extras.
-.venv-demo/installed: pyproject.toml $(shell find src -name '*.py' -o -name '*.tcl')
+.venv-demo/installed: pyproject.toml $(shell find src -type f -not -name "*.pyc")
 	$(PYTHON) -m venv .venv-demo
 	.venv-demo/bin/pip install --quiet .
 	touch $@

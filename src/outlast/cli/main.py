@@ -25,6 +25,7 @@ _MODULES = {
     "cancel": "steer",
     "checkpoint": "checkpoint",
     "report": "report",
+    "dashboard": "dashboard",
     "plan": "plan",
     "_control": "launch",
 }

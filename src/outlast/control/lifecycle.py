@@ -22,6 +22,7 @@ from outlast.journal import events as ev
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import Wish
 from outlast.journal.names import runs_of
+from outlast.notify import webhooks
 from outlast.spec.changes import changes
 from outlast.spec.commands import as_python, find_program
 from outlast.spec.load import default_name
@@ -83,6 +84,7 @@ def begin(job: HeldJob, spec: Spec, *, fresh: bool = False, start: StartingPoint
     if fresh:
         _move_aside(job)
     job.load()
+    spec = webhooks.put_away(job.directory, spec)
     if not job.exists and not fresh and not start and _continue_from_durable(job, spec):
         return
     if not job.exists:

@@ -15,6 +15,7 @@ from outlast.control import policy
 from outlast.control.decide import decide, is_handed_over
 from outlast.control.eyes import Agents, Provider, observe
 from outlast.control.job import HeldJob, Live, backend_of
+from outlast.control.notifier import Notifier
 from outlast.control.observation import Observation
 from outlast.control.orders import Context, orders
 from outlast.errors import Exit
@@ -50,6 +51,7 @@ class Controller:
             stalls or {},
             self._backend.steering,
         )
+        self._notifier = Notifier(job)
         self._signals: deque[int] = deque()
         self._insistent = False
         self._steps: deque[tuple[float, int, int]] = deque(maxlen=_RATE_WINDOW)
@@ -64,6 +66,7 @@ class Controller:
             remarks = enumerate(self._backend.remarks())
             self._job.record(ev.WarningRaised(f"backend-{number}", remark) for number, remark in remarks)
         asyncio.run(self._loop())
+        self._notifier.see_off()
 
     async def _loop(self) -> None:
         job, wake = self._job, asyncio.Event()
@@ -100,6 +103,7 @@ class Controller:
                 if published != (job.seq, live):
                     job.publish(live)
                     published = job.seq, live
+                self._notifier.attend()
                 job.audience.progress(job.state, live)
                 if not decision.call and is_handed_over(job.state, seen):
                     return
