@@ -8,6 +8,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from clusters.machines import far_lab
 from lab import until
 from stories import Story
 
@@ -135,6 +136,17 @@ def test_receivers_that_hang_or_are_down_hold_nothing_up(lab, hook):
         hook.gate.set()
         until(lambda: notify_log(lab).count("delivered") == 4, "couriers that outlive the controller")
         until(lambda: "Connection refused; trying again" in notify_log(lab), "a refusal")
+
+
+@pytest.mark.slow
+def test_slurm_does_not_end_the_last_message_with_the_allocation():
+    with far_lab("slurm", 1) as lab:
+        lab.job("true", backend="slurm", notify=[{"command": "sleep 4; cat > told.json"}])
+        lab.outlast("submit")
+        lab.finishes()
+        lab.leaves_the_queue()
+        assert json.loads((lab.work / "told.json").read_text())["event"] == "finished"
+        assert lab.json("report")["pools"]["slurm"]["interruptions"] == 0
 
 
 def test_a_server_error_is_tried_again_and_a_refusal_is_a_warning(lab, hook):

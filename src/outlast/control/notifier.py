@@ -11,6 +11,7 @@ from typing import NamedTuple
 import msgspec
 
 from outlast import disk
+from outlast.backends.registry import SCHEDULERS
 from outlast.control.job import HeldJob
 from outlast.control.occasions import News, news, overdue
 from outlast.errors import explain, printable
@@ -24,7 +25,8 @@ from outlast.units import format_time
 _TAIL_LINES = 20
 _LONGEST_LINE = 300
 _LAST_WAIT = 2.0
-"""For the last messages. A scheduler ends whatever is left when the controller exits; elsewhere couriers go on."""
+_LAST_CHANCE = 20.0
+"""A scheduler ends whatever is left when the controller exits. Elsewhere couriers go on by themselves."""
 
 
 class _Delivery(NamedTuple):
@@ -49,9 +51,11 @@ class Notifier:
         self._collect()
 
     def see_off(self) -> None:
-        """Once the job has ended and its machines are given back."""
+        """Once the job has ended, or is about to go back into a queue: that must not be put off."""
         self.attend()
-        deadline = time.monotonic() + _LAST_WAIT
+        state = self._job.state
+        is_last_chance = state.outcome and state.spec.backend in SCHEDULERS
+        deadline = time.monotonic() + (_LAST_CHANCE if is_last_chance else _LAST_WAIT)
         for delivery in self._under_way:
             with suppress(subprocess.TimeoutExpired):
                 delivery.courier.wait(max(0.0, deadline - time.monotonic()))
