@@ -71,7 +71,7 @@ def test_the_machine_is_told_from_the_code(lab):
     assert "parity, step 20" in lab.outlast("report").out
 
     advice = lab.json("plan")
-    assert advice["restart_time_s"] == pytest.approx(found["mttr_s"], abs=1e-3)
+    assert -1e-3 <= advice["restart_time_s"] - found["mttr_s"] <= found["time_s"]["starting"] / 2
     assert advice["mtbi_s"] == pytest.approx(found["uptime_s"] / 2, abs=1e-3)
     assert 0 < advice["save_time_s"] < found["wall_s"]
     assert lab.json("plan", "--mtbi", "1d")["interval_s"] > advice["interval_s"]

@@ -81,6 +81,16 @@ def test_a_history_gives_the_planner_what_the_job_measured():
     assert found == {"mtbi": 2102, "save_time": 5, "flush_time": 70, "restart_time": 20, "runtime": 10_000}
 
 
+def test_a_restart_lasts_until_the_program_is_at_work_again():
+    def restart_time():
+        return evidence.from_history(story.ledger(), None)["restart_time"].seconds
+
+    story = Story().allocate(queued=50).launch().wait(300).work(1).first_step().work(99).save()
+    assert restart_time() == 350
+    story.lose(noticing=20).launch().wait(200).work(1).first_step().work(99).save()
+    assert restart_time() == 220
+
+
 def failures(tmp_path, rows, nodes=None):
     return evidence.from_trace(read_trace(samples.write(tmp_path / "trace.csv", rows)), None, nodes)
 

@@ -1,5 +1,6 @@
 """What a job's history or a trace has to say to the planner, and where each figure comes from."""
 
+from itertools import pairwise
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -50,11 +51,11 @@ def from_history(ledger: Ledger, total_steps: int | None) -> dict[str, Finding]:
         found["save_time"] = Finding(cost, f"the median of the job's last {plural(len(local or parity), 'save')}")
     if durable and parity:
         found["flush_time"] = Finding(median(durable), "the median of the job's latest")
-    attended = {run.attempt for run in ledger.runs if run.given_up is None}
-    if recoveries := [each.recovery_s for each in faults if each.recovery_s and each.attempt in attended]:
-        found["restart_time"] = Finding(fmean(recoveries), "the job's mean time to recover")
+    warm_ups = {run.attempt: ledger.warm_up(then) for run, then in pairwise(ledger.runs) if run.given_up is None}
+    if restarts := [(each.recovery_s or 0) + warm_ups[each.attempt] for each in faults if each.attempt in warm_ups]:
+        found["restart_time"] = Finding(fmean(restarts), "the job's mean, until it was at work again")
     elif ledger.runs and figures.startup_s:
-        found["restart_time"] = Finding(figures.startup_s, "the job's startup")
+        found["restart_time"] = Finding(figures.startup_s + ledger.warm_up(ledger.runs[0]), "the job's startup")
     work, saves = (figures.time_s or {}).get("productive"), history.checkpoints["local"]
     if work and history.outcome == "finished":
         found["runtime"] = Finding(work, "the job's productive time")

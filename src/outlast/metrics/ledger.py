@@ -41,6 +41,11 @@ class Ledger:
     def end_of(self, run: Run) -> float:
         return self.known_until if run.down is None else run.down
 
+    def warm_up(self, run: Run) -> float:
+        """Seconds for which it was up, but still importing, compiling or loading."""
+        assert run.up is not None
+        return self._began[run.attempt] - run.up
+
     def stretches(self) -> Iterator[Stretch]:
         """In order, with no gap between them."""
         kept = self._kept_until()
