@@ -103,6 +103,7 @@ def test_times_that_leave_the_day_open_still_give_durations(read, form):
         lambda: [",".join(f'"{cell}"' for cell in ["note, here", *line.split(",")[::-1]]) for line in lines()],
         lambda: lines()[:1] + lines()[:0:-1],
         lambda: lines() + lines(),
+        lambda: [line.replace(",", ",\x1b[1m\0\u200b") if at % 2 else line for at, line in enumerate(lines())],
         lambda: "\r\n".join(lines()).encode("utf-8-sig"),
         lambda: "\r".join(lines(separator="\t")).encode("utf-16"),
     ],

@@ -83,7 +83,8 @@ def _print(found: Report) -> None:
     state = {None: "so far", "suspended": "so far, and suspended"}.get(found.outcome, f"in all, and {found.outcome}")
     goodput = "" if found.goodput is None else f". Goodput {found.goodput:.1%}."
     if isinstance(found, TraceReport):
-        click.echo(f"{plain(found.name or 'No job')}, in a trace of {format_duration(found.wall_s)}.")
+        subject = f"the job {plain(found.name)}" if found.name else "no job"
+        click.echo(f"A trace of {format_duration(found.wall_s)}, with {subject}.")
     else:
         click.echo(f"{plain(found.name)}: {format_duration(found.wall_s)} {state}{goodput}")
     subjects = {"job": found} if found.name else {}
@@ -109,6 +110,8 @@ def _print(found: Report) -> None:
         _section(["NODES", ""], _fleet(found.fleet))
     worst = found.worst_nodes[:_MOST_ROWS]
     if isinstance(found, TraceReport):
+        # Of machines that each failed once and for good, none is the worst.
+        worst = [each for each in worst if each.cost_s or each.losses > 1]
         _section(["WORST NODES", "FAULTS", "DOWN"], [[each.node, each.losses, _span(each.cost_s)] for each in worst])
     else:
         rows: list[list[object]] = [[each.node, each.losses, each.errors, _span(each.cost_s)] for each in worst]

@@ -22,6 +22,8 @@ _EVENTS: dict[str, Change] = {event: event for event in get_args(Change)}
 _COLUMNS = ("time", "kind", "name", "event")
 _OTHER_HEADINGS = {"timestamp": "time", "time (utc)": "time", "time (s)": "time"}
 _SEPARATORS = ",;\t|"
+_UNSEEN = re.compile("[\0\ufeff\u200b-\u200f]|\x1b\\[[0-9;]*m")
+"""These would make two names of what looks like one."""
 _MOST_LINES_ABOVE = 50
 _LONGEST_HEADER = 10_000
 
@@ -99,8 +101,8 @@ def _cells(lines: list[str], above: int, separator: str, positions: list[int]) -
 
 
 def _tidy(cell: str) -> str:
-    if not cell.isascii():
-        cell = re.sub("[\ufeff\u200b-\u200f]", "", unicodedata.normalize("NFKC", cell))
+    if not (cell.isascii() and cell.isprintable()):
+        cell = _UNSEEN.sub("", unicodedata.normalize("NFKC", cell))
     return " ".join(cell.split())
 
 
