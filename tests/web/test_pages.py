@@ -1,5 +1,7 @@
 """The pages, in headless Chromium."""
 
+import itertools
+
 import pytest
 from dashboards import chromium, serve
 from lab import PATIENCE
@@ -88,6 +90,15 @@ def test_names_and_log_lines_stay_text(lab, page):
     assert page.text_content("pre") == f"</script>{HOSTILE}\n\ufffd"
     assert (page.text_content("h1"), rows(page, "interruptions")[0][3]) == (HOSTILE, f"</script>{HOSTILE}")
     assert page.locator("img").count() == 0
+
+
+def test_the_log_of_a_crash_is_shown_after_the_job_has_gone_on(lab, page):
+    logs = Story().allocate().launch().crash(rank=1).launch().lose().launch().write(lab.directory().path).logs
+    for attempt, rank in itertools.product((1, 2, 3), (0, 1)):
+        (logs / f"attempt-{attempt}").mkdir(parents=True, exist_ok=True)
+        (logs / f"attempt-{attempt}" / f"rank-{rank}.err").write_text(f"rank {rank} of attempt {attempt}\n")
+    saved(lab, page)
+    assert page.locator("pre").all_text_contents() == ["rank 0 of attempt 3", "rank 1 of attempt 1"]
 
 
 def test_the_fleet_its_filter_and_its_nodes(lab, page):

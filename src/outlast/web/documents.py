@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from outlast import disk
 from outlast.control.narrate import narrate
 from outlast.journal.directory import JobDirectory
+from outlast.journal.events import OWN_FAULTS
 from outlast.metrics.ledger import Ledger
 from outlast.metrics.runs import Run
 from outlast.web.fleet import Unreadable, View
@@ -108,6 +109,7 @@ def _thinned(items: Sequence[_Item], of: int) -> Sequence[_Item]:
 
 
 def _logs(directory: JobDirectory, runs: list[Run]) -> list[dict[str, Any]]:
-    """Of the latest attempt: the rank that failed, or else the first."""
-    names = [f"attempt-{run.attempt}/rank-{run.rank or 0}.{stream}" for run in runs[-1:] for stream in ("out", "err")]
+    """Of the latest attempt, and of the latest that failed by itself: the rank that failed, or else the first."""
+    shown = dict.fromkeys([*runs[-1:], *[run for run in runs if run.cause in OWN_FAULTS][-1:]])
+    names = [f"attempt-{run.attempt}/rank-{run.rank or 0}.{stream}" for run in shown for stream in ("out", "err")]
     return [{"name": name, "lines": lines} for name in names if (lines := disk.tail(directory.logs / name, _LOG_LINES))]

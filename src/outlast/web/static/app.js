@@ -38,6 +38,8 @@ function route() {
 function draw() {
   if (!shown) return;
   const [focused, scrolled] = [document.activeElement, scrollY];
+  const tables = () => [...document.querySelectorAll(".scroll")];
+  const across = new Map(tables().map((each) => [each.firstChild.id, each.scrollLeft]));
   document.querySelector("main").replaceWith(html("main", {}, shown.page(shown.data)));
   document.title = `${document.querySelector("h1")?.textContent ?? "Trouble"} · outlast`;
   paintCharts();
@@ -46,6 +48,7 @@ function draw() {
     document.getElementById("filter").replaceWith(focused);
     focused.focus();
   }
+  for (const each of tables()) each.scrollLeft = across.get(each.firstChild.id) ?? 0;
   scrollTo(0, scrolled);
 }
 
