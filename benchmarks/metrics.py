@@ -1,12 +1,13 @@
 """How reading a job's history grows with its length, and the dashboard with the number of jobs."""
 
+import json
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from harness import OUTLAST, row, timed
+from harness import OUTLAST, row, timed, until
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from dashboards import chromium, fetch
@@ -53,8 +54,8 @@ def histories(root):
     row("report on 1,000,000 events", more_wall, 20, "s", yardstick=("100,000", wall))
     row("  processor time", more_cpu, None, "s", yardstick=("100,000", cpu))
     row("  peak memory", more_memory, 3000, "MB", 1e-6, ("100,000", memory))
-    _, at_first, _ = measured("status", short, repeats=15)
-    _, at_last, _ = measured("status", longer, repeats=15)
+    in_turns = [list(measured("status", path, repeats=1))[1][0] for path in (short, longer) * 15]
+    at_first, at_last = in_turns[::2], in_turns[1::2]
     row("status on 100 events: processor time", at_first, None, "s")
     row("status on 1,000,000 events: processor time", at_last, None, "s", yardstick=("100", at_first))
 
@@ -65,13 +66,24 @@ def fleet(root):
     with subprocess.Popen([OUTLAST, "dashboard", root, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
         try:
             port = int(server.stderr.readline().partition("127.0.0.1:")[2].partition("/")[0])
-            row("1,000 running jobs: their list, cold", timed(lambda: fetch(port, "/api/jobs"), 1), None, "s")
-            row("  warm", timed(lambda: fetch(port, "/api/jobs"), 15), None, "s")
+            row("1,000 running jobs: reading them all, cold", timed(lambda: catch_up(port), 1), None, "s")
+            row("  warm", timed(lambda: catch_up(port), 5), None, "s")
             row("  /metrics", timed(lambda: fetch(port, "/metrics"), 3), None, "s")
             with chromium() as browser:
                 row("  the page, until Chromium has drawn it", [load(browser, port) for _ in range(9)], 1, "s")
         finally:
             server.kill()
+
+
+def catch_up(port):
+    """Until no row of the list is older than this call."""
+    started = time.time() + 0.1  # For the answer's own way here.
+
+    def is_current():
+        lag = json.loads(fetch(port, "/api/jobs")[1])["lag"]
+        return not lag["unread"] and time.time() - lag["seconds"] > started
+
+    until(is_current)
 
 
 def load(browser, port):

@@ -106,6 +106,7 @@ def test_the_fleet_its_filter_and_its_nodes(lab, page):
     for story in (busy, Story("broken").allocate().launch().crash().fail(), Story(HOSTILE)):
         story.write(lab.directory(story.spec.name).path)
     page.goto(f"http://127.0.0.1:{serve(lab)}/")
+    page.wait_for_selector("#connection >> text=Live")
     assert [row[:2] for row in rows(page, "jobs")] == [["broken", "failed"], [HOSTILE, "waiting"], ["busy", "finished"]]
     page.locator("#filter").press_sequentially("BUS")
     figures = busy.report()
@@ -125,6 +126,20 @@ def test_the_fleet_its_filter_and_its_nodes(lab, page):
     page.wait_for_selector("#nodes")
     page.fill("#filter", "broken")
     assert [("busy" in row[2], "broken" in row[2]) for row in rows(page, "nodes")] == [(True, True)] * 2
+
+
+def test_a_list_that_is_behind_says_so(lab, page):
+    def answer(route):
+        route.fulfill(json=route.fetch().json() | {"lag": lag})
+
+    lag = {"unread": 3, "seconds": 0}
+    page.route("**/api/jobs", answer)
+    page.goto(f"http://127.0.0.1:{serve(lab)}/")
+    page.wait_for_selector("text=Still reading 3 jobs")
+    lag = {"unread": 0, "seconds": 120}
+    page.wait_for_selector("text=some of this is 2m old")
+    page.unroute_all(behavior="wait")
+    page.wait_for_selector("#connection >> text=Live")
 
 
 @pytest.mark.slow

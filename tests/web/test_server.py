@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import time
 
 import psutil
 from dashboards import fetch, serve
@@ -30,6 +31,23 @@ def test_it_only_reads_and_only_for_this_machine(lab):
     assert "it is in use" in lab.outlast("dashboard", "--port", port, code=2).err
     server.send_signal(signal.SIGINT)
     lab.commands[0].ends_with(130)
+
+
+def test_a_fleet_too_large_for_one_look_is_read_in_turns_and_says_how_far_behind_it_is(tmp_path):
+    def states():
+        return "".join(view.status["state"][0] for view in fleet.look(patience=0)[0]), fleet.lag().unread
+
+    fleet, stories = Fleet([tmp_path]), [Story(name) for name in "abc"]
+    for story in stories:
+        story.write(tmp_path / story.spec.name)
+    assert [states() for _ in stories] == [("w", 2), ("ww", 1), ("www", 0)]
+    for story in stories:
+        story.allocate().launch().finish().write(tmp_path / story.spec.name)
+    changed = time.time()
+    for expected in ("fww", "ffw", "fff"):
+        assert states() == (expected, 0)
+        before, lag, after = time.time(), fleet.lag().seconds, time.time()
+        assert before - lag <= changed if "w" in expected else after - lag >= changed
 
 
 def test_jobs_come_change_and_go_and_a_damaged_one_hides_no_other(tmp_path):

@@ -1,5 +1,6 @@
 """report."""
 
+import gc
 import time
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,8 @@ _BAR = 40
 @json_option
 def report(name: str | None, html: Path | None, trace: Path | None, place: str | None, as_json: bool) -> None:
     """Show where a job's time went, and what interrupted it."""
+    # A long history is millions of objects and no cycles, so looking for them is only a cost.
+    gc.disable()
     if place is not None:
         if html or trace:
             raise UsageError("--on lists the jobs here, and goes with neither --html nor --trace")

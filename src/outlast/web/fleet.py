@@ -1,6 +1,7 @@
 """The jobs in some folders, kept up to date at the cost of only what their journals have gained."""
 
 import hashlib
+import math
 import os
 import time
 from collections import deque
@@ -38,6 +39,13 @@ class View(NamedTuple):
 class Unreadable(NamedTuple):
     directory: str
     reason: str
+
+
+class Lag(NamedTuple):
+    unread: int
+    """Jobs that have not been looked at yet."""
+    seconds: float
+    """The age of the oldest view."""
 
 
 class Watched:
@@ -82,16 +90,26 @@ class Fleet:
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders = folders
         self._jobs: dict[Path, Watched] = {}
+        self._seen: dict[Watched, tuple[float, View | Unreadable]] = {}
+        """With when that was, the longest ago first."""
 
-    def look(self) -> tuple[list[View], list[Unreadable]]:
-        """One job that cannot be read must not hide the others."""
-        views, unreadable = [], self._discover()
-        for job in self._jobs.values():
-            try:
-                views.append(job.look())
-            except (JournalError, OSError) as error:
-                unreadable.append(Unreadable(printable(str(job.directory.path)), explain(error)))
-        return views, unreadable
+    def look(self, patience: float = math.inf) -> tuple[list[View], list[Unreadable]]:
+        """Jobs that there is no time for stay as they were last seen, and come first next time: see `lag`."""
+        unreadable = self._discover()
+        deadline = time.monotonic() + patience
+        for job in [*(job for job in self._jobs.values() if job not in self._seen), *self._seen]:
+            self._seen.pop(job, None)
+            self._seen[job] = time.time(), _attempt(job)
+            if time.monotonic() >= deadline:
+                break
+        found = [self._seen[job][1] for job in self._jobs.values() if job in self._seen]
+        unreadable += [each for each in found if isinstance(each, Unreadable)]
+        return [each for each in found if isinstance(each, View)], unreadable
+
+    def lag(self) -> Lag:
+        now = time.time()
+        oldest, _ = next(iter(self._seen.values()), (now, None))
+        return Lag(len(self._jobs) - len(self._seen), now - oldest)
 
     def find(self, key: str) -> Watched | None:
         if all(job.key != key for job in self._jobs.values()):
@@ -107,4 +125,13 @@ class Fleet:
             except OSError as error:
                 unreadable.append(Unreadable(printable(str(folder)), explain(error)))
         self._jobs = {each.path: self._jobs.get(each.path) or Watched(each) for each in found}
+        self._seen = {job: seen for job, seen in self._seen.items() if job.directory.path in self._jobs}
         return unreadable
+
+
+def _attempt(job: Watched) -> View | Unreadable:
+    """One job that cannot be read must not hide the others."""
+    try:
+        return job.look()
+    except (JournalError, OSError) as error:
+        return Unreadable(printable(str(job.directory.path)), explain(error))

@@ -3,6 +3,7 @@
 import socket
 import threading
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import uvicorn
@@ -15,9 +16,11 @@ from starlette.routing import Route
 
 from outlast.errors import JournalError, explain
 from outlast.web import documents, prometheus
-from outlast.web.fleet import Fleet
+from outlast.web.fleet import Fleet, Unreadable, View
 from outlast.web.page import page
 
+_PATIENCE = 0.2
+"""For reading jobs, in one request of a page. A large fleet or a slow disk takes several, and the page says so."""
 _HEADERS = {
     "Cache-Control": "no-store",
     "X-Content-Type-Options": "nosniff",
@@ -49,11 +52,14 @@ def application(fleet: Fleet) -> Starlette:
             raise _NoSuchJob("This job is no longer there.")
         return msgspec.json.encode(documents.job_document(found.directory, found.look()))
 
+    def listing(document: Callable[[list[View], list[Unreadable]], dict[str, Any]]) -> Callable[[], bytes]:
+        return lambda: msgspec.json.encode(document(*fleet.look(_PATIENCE)) | {"lag": fleet.lag()._asdict()})
+
     routes = [
         route("/", "text/html", lambda: html),
         route("/metrics", prometheus.CONTENT_TYPE, lambda: prometheus.exposition(*fleet.look())),
-        route("/api/jobs", "application/json", lambda: msgspec.json.encode(documents.fleet_document(*fleet.look()))),
-        route("/api/nodes", "application/json", lambda: msgspec.json.encode(documents.nodes_document(fleet.look()[0]))),
+        route("/api/jobs", "application/json", listing(documents.fleet_document)),
+        route("/api/nodes", "application/json", listing(lambda views, _: documents.nodes_document(views))),
         route("/api/jobs/{key}", "application/json", job),
     ]
     # A web page can point a name of its own at loopback, and would then be let in as the same origin.

@@ -4,10 +4,12 @@ import { analyticsPage } from "./analytics.js";
 import { paintCharts } from "./charts.js";
 import { choices, faint, html, links, notice, showTip } from "./dom.js";
 import { jobsPage, nodesPage, statePill } from "./fleet.js";
-import { duration, moment } from "./format.js";
+import { duration, moment, plural } from "./format.js";
 import { overviewPage } from "./overview.js";
 
 const REFRESH_MS = 2000;
+const CATCH_UP_MS = 100;
+const LIVE_WITHIN_S = 15;
 const saved = JSON.parse(document.getElementById("data").textContent);
 const connection = document.getElementById("connection");
 let shown = null;
@@ -55,6 +57,12 @@ function draw() {
 // Redrawing would take a selection, or what is being pressed, from under the reader's hand.
 const isBeingHandled = () => !getSelection().isCollapsed || document.querySelector("main:active");
 
+// A large fleet is read a part at a time.
+function backlog(lag) {
+  if (lag?.unread) return `Still reading ${plural(lag.unread, "job")}`;
+  return lag?.seconds > LIVE_WITHIN_S && `Catching up: some of this is ${duration(lag.seconds)} old`;
+}
+
 async function refresh({ arriving = false } = {}) {
   const [{ source, page }, mine] = [route(), ++turn];
   clearTimeout(timer);
@@ -66,9 +74,10 @@ async function refresh({ arriving = false } = {}) {
     answered = false;
   }
   if (mine !== turn) return;
-  connection.textContent = answered ? "Live" : "The dashboard is not answering. This may be out of date.";
-  connection.className = answered ? "" : "lost";
-  timer = setTimeout(() => document.hidden || refresh(), REFRESH_MS);
+  const behind = answered && backlog(next.data.lag);
+  connection.textContent = answered ? behind || "Live" : "The dashboard is not answering. This may be out of date.";
+  connection.className = answered && !behind ? "" : "stale";
+  timer = setTimeout(() => document.hidden || refresh(), behind ? CATCH_UP_MS : REFRESH_MS);
   shown = next;
   if (answered && (arriving || !isBeingHandled())) draw();
 }
