@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +17,7 @@ _FILE = "webhooks.json"
 
 
 class _Webhooks(Struct):
-    version: int
+    version: Literal[1]
     urls: dict[str, str]
 
 
