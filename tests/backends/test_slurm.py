@@ -219,7 +219,7 @@ def test_the_workers_of_a_node_that_is_cut_off_are_dead_before_the_next_start(sl
 @slow
 def test_a_plain_script_goes_on_when_slurm_itself_requeues_it(slurm):
     lab = slurm(4)
-    lab.job(checkpoint={"durable": "auto"}, restart={"heartbeat_timeout": "2m"})
+    lab.job(checkpoint={"durable": "auto"}, restart={"heartbeat_timeout": "90s"})
     job = lab.sbatch(SCRIPT.format(""), "--nodes=3")
     lab.protects(1)
     lab.cluster.on("head", f"scontrol requeue {job}")

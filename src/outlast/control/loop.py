@@ -58,6 +58,10 @@ class Controller:
 
     def run(self) -> None:
         """Until the job has ended, for now or for good, or is with a scheduler that will start its next controller."""
+        asyncio.run(self.serve())
+        self._notifier.see_off()
+
+    async def serve(self) -> None:
         if not self._job.directory.identity.exists():
             tls.create_identity(self._job.directory.identity)
         self._job.announce()
@@ -65,8 +69,7 @@ class Controller:
         if not self._job.state.ending:
             remarks = enumerate(self._backend.remarks())
             self._job.record(ev.WarningRaised(f"backend-{number}", remark) for number, remark in remarks)
-        asyncio.run(self._loop())
-        self._notifier.see_off()
+        await self._loop()
 
     async def _loop(self) -> None:
         job, wake = self._job, asyncio.Event()

@@ -64,6 +64,9 @@ class Lease:
         disk.make_directory(folder)
         while True:
             last, alive = holder(folder) or (None, False)
+            # A scheduler that tracks processes by their parents leaves orphans alive when it ends a job.
+            if last and alive and stay and last.stay and last.stay != stay and is_over(last.stay):
+                alive = False
             if last and (alive or (alive is None and _is_beating(folder, last, silence, waiting, is_over))):
                 raise JobHeldError(f"the job is held by pid {last.process.pid} on {last.process.host}")
             epoch = last.epoch + 1 if last else 1

@@ -248,6 +248,9 @@ class BatchBackend(Backend):
         return Allocation(name, "FAILED", 1, reason=reason, cause=(not sequel and job.cause) or "node_loss", id=job_id)
 
     def _notice(self, own: Job) -> Notice | None:
+        # This process was orphaned, and has outlived its stay.
+        if self._here and own.phase == "running" and own.turn not in (None, self._here.turn):
+            return Notice("preemption", f"{self._scheduler.title} job {own.id} was requeued", time.time())
         return self._scheduler.notice(own, frozenset(self._signals))
 
     def _cancel_others(self, binding: Binding) -> None:
