@@ -1,0 +1,120 @@
+"""The job: ranks that step together and save through their desks, each under a keeper that honours its lease."""
+
+import asyncio
+import signal
+import time
+from pathlib import Path
+
+from simulator.kernel import Process, current
+
+from outlast.errors import CheckpointError
+from outlast.format.identity import Extent
+from outlast.format.sealed import SealedFile
+from outlast.wire import board, frames, worker
+from outlast.wire.control import WorkerExit
+from outlast.wire.link import read_message
+from outlast.wire.worker import Claim, Hello, Offer, Part, Reply, Wait
+
+
+class Worker:
+    """In the place of the agent's own."""
+
+    def __init__(self, world, rank, command, _, changed):
+        self.rank, self.exit, self.gone, self._changed = rank, None, False, changed
+        self._world, self._env, self._lease = world, command.env, float("inf")
+        self.attempt, self.step, self.code = int(command.env["OUTLAST_ATTEMPT"]), 0, None
+        self._agent, self.process = current(), Process(current().host)
+        self._agent.on_death.append(self.process.kill)
+        self.process.on_death.append(lambda: self._end(-signal.SIGKILL, "itself"))
+        self._team = world.teams.setdefault(self.attempt, {})
+        self._team[rank] = self
+        world.promises.started(self)
+        world.start(self.process, self._run())
+
+    def renew(self, deadline):
+        self._lease = deadline
+        self._world.loop.call_later(deadline - time.monotonic(), self._check_lease, context=self.process.context)
+
+    def stop(self, _):
+        self._end(-signal.SIGTERM, "ordered")
+
+    def frozen_for(self, _):
+        return 0
+
+    def crash(self):
+        self._end(3, "itself")
+
+    def _check_lease(self):
+        if time.monotonic() >= self._lease - 1e-5:
+            self._end(-signal.SIGKILL, "fenced")
+
+    def _end(self, code, how):
+        def tell():
+            self.exit, self.gone = WorkerExit(self.rank, code, time.time(), how), True
+            self._changed()
+
+        if self.code is None:
+            self.code, self.ended_aloud = code, self.process.host.is_up
+            self.process.kill()
+            self._world.loop.call_soon(tell, context=self._agent.context)
+
+    async def _run(self):
+        try:
+            await self._work(Path(self._env[worker.FOLDER_VARIABLE]))
+            self._end(0, "itself")
+        except (CheckpointError, OSError) as error:
+            self._world.note(f"rank {self.rank} gives up: {error}")
+            self._end(1, "itself")
+
+    async def _work(self, folder):
+        world, every = self._world, int(self._env.get("OUTLAST_EVERY_STEPS", 0))
+        self._line = world.network.connect(str(folder))
+        origin, cells = await self._ask(Hello(worker.PROTOCOL, None)), board.Board(folder / "board").cells
+        restored = None
+        for path, label in zip(origin.paths, origin.labels, strict=True):
+            with SealedFile(Path(path)) as source:
+                restored, self.step = (label.checkpoint, b"".join(source.blocks())), label.checkpoint.step
+        world.promises.restored(self, restored)
+        while self.step < world.last_step:
+            await asyncio.sleep(world.step_time)
+            self.step += 1
+            await self._meet_the_others()
+            if await self._is_called_for(cells) or (every and self.step % every == 0):
+                await self._save()
+        await self._ask(Wait())
+
+    async def _meet_the_others(self):
+        """The end of a peer is noticed only if its host is there to close its sockets."""
+        joins, size = self._world.network.joins, int(self._env["WORLD_SIZE"])
+        for rank in {(self.rank + 1) % size, (self.rank - 1) % size}:
+            while True:
+                if (peer := self._team.get(rank)) and joins(self.process.host, peer.process.host):
+                    if peer.step >= self.step:
+                        break
+                    if peer.code is not None and peer.ended_aloud:
+                        raise ConnectionError("a peer has gone")
+                await asyncio.sleep(self._world.step_time / 2)
+
+    async def _is_called_for(self, cells):
+        cells[board.STEP], cells[board.STEP_TIME_NS] = self.step, int(time.monotonic() * 1e9)
+        if (number := cells[board.ROUND]) == cells[board.PASSED_ROUND]:
+            return False
+        while cells[board.TARGET] == board.NO_TARGET:
+            await asyncio.sleep(self._world.step_time / 2)
+        if self.step >= cells[board.TARGET]:
+            cells[board.PASSED_ROUND] = number
+        return self.step >= cells[board.TARGET]
+
+    async def _save(self):
+        (slot,) = (await self._ask(Claim(self.step, (self.rank,)))).paths
+        state = self._world.random.randbytes(64 + 37 * (self.rank % 5))
+        with Path(slot).open("r+b") as file:
+            file.write(state)
+        self._world.promises.saved(self, state)
+        await self._ask(Offer(self.step, Extent(int(self._env["WORLD_SIZE"])), (Part(self.rank, slot, len(state)),), 0))
+
+    async def _ask(self, request):
+        self._line[1].write(frames.encode(request))
+        if (reply := await read_message(self._line[0], Reply)).error:
+            raise CheckpointError(reply.error)
+        return reply

@@ -1,0 +1,93 @@
+"""The store on real files. Nodes read each other through a stand-in for the network."""
+
+import itertools
+import shutil
+
+import numpy as np
+
+from outlast.errors import DamagedError
+from outlast.format.identity import CheckpointId, Extent, piece_name
+from outlast.format.manifest import Manifest
+from outlast.store.catalog import catalog
+from outlast.store.placement import group_positions, make_group
+from outlast.store.shelf import Shelf, Slots
+from outlast.store.transfers import Transfers
+from outlast.store.vault import Vault
+from outlast.wire.control import Address, Peer
+from outlast.wire.team import Guard
+
+ID = CheckpointId(1, 0, 10)
+
+
+class Cluster:
+    def __init__(self, root, sizes):
+        """`sizes` lists, for each node, the size of each of its ranks' pieces. What is on the disks stays."""
+        self.root, self.vault = root, Vault(str(root / "durable"), "job")
+        self.peers = {f"n{at}": Peer(f"n{at}", Address("", 0), f"n{at}") for at in range(len(sizes))}
+        self.nodes = {name: self.boot(name) for name in self.peers}
+        ranks = itertools.count()
+        self.ranks = {name: [next(ranks) for _ in each] for name, each in zip(self.peers, sizes, strict=True)}
+        self.contents = [np.random.default_rng(rank).bytes(size) for rank, size in enumerate(itertools.chain(*sizes))]
+
+    def blank(self, name):
+        shutil.rmtree(self.root / name, ignore_errors=True)
+        return self.boot(name)
+
+    def boot(self, name):
+        (self.root / name / "checkpoints").mkdir(parents=True, exist_ok=True)
+        return Slots(Shelf(self.root / name, "job"), 1, ())
+
+    def on(self, name):
+        return Transfers(name, self.nodes[name], self)
+
+    def read(self, peer, checkpoint, run, blocks):
+        with self.nodes[peer.name].shelf.open(checkpoint, run.name) as source:
+            yield from source.blocks(blocks)
+
+    def check(self):
+        pass
+
+    def save(self, scheme, checkpoint=ID, slots=99):
+        pieces, extent = {name: [] for name in self.peers}, Extent(len(self.contents))
+        for name, rank in ((name, rank) for name, ranks in self.ranks.items() for rank in ranks):
+            slot = self.nodes[name].take(piece_name(rank), slots)
+            with slot.open("r+b") as file:
+                file.write(self.contents[rank])
+            pieces[name].append(self.on(name).seal_state(slot, len(self.contents[rank]), checkpoint, rank, extent))
+        for positions in group_positions(list(self.peers), scheme):
+            names = [f"n{at}" for at in positions]
+            guard = Guard(
+                make_group(scheme, [tuple(pieces[name]) for name in names]), tuple(map(self.peers.get, names)), extent
+            )
+            for name in names:
+                self.on(name).keep_parity(checkpoint, guard)
+        return Manifest("job", checkpoint, extent, checkpoint.step, tuple(itertools.chain(*pieces.values())))
+
+    def flush(self, saved, commit=True):
+        for name, ranks in self.ranks.items():
+            self.on(name).flush(saved.checkpoint, ranks, self.vault)
+        if commit:
+            self.vault.commit(saved)
+
+    def restore(self, checkpoint=ID):
+        """The levels used, or None if the checkpoint is refused. Whatever is given must be exact."""
+        stock = {name: slots.shelf.inspect(verify=False).labels for name, slots in self.nodes.items()}
+        entry = catalog(stock, {self.vault.location: self.vault.survey()[0]}).get(checkpoint)
+        if not entry or entry.missing():
+            return None
+        sources = set()
+        for name, ranks in self.ranks.items():
+            plan = entry.plan_for(ranks, self.peers, str)
+            for piece in plan.pieces:
+                try:
+                    sources.add(self.on(name).restore(plan, piece))
+                except DamagedError:
+                    return None
+                with self.nodes[name].shelf.open(checkpoint, piece.name) as source:
+                    assert b"".join(map(bytes, source.blocks())) == self.contents[piece.rank]
+        return sources
+
+    def lose(self, names):
+        self.nodes |= {name: self.blank(name) for name in names}
+
+
