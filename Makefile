@@ -7,6 +7,7 @@ demo: .venv-demo/installed
 	cd examples/heat && PATH="$(CURDIR)/.venv-demo/bin:$$PATH" outlast drill --compare temperature.npy
 
 test: .venv/installed
+	.venv/bin/python -m compileall -q src
 	.venv/bin/pytest -n 3 -m "not slow"
 
 test-slow: .venv/installed

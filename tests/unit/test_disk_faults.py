@@ -29,7 +29,7 @@ class Scratch:
     def write(self, root, number):
         cluster = self.cluster(root, number)
         for slots in cluster.nodes.values():
-            slots.pinned = frozenset({CheckpointId(1, 0, number - 1), CheckpointId(1, 0, number)})
+            slots.pinned = frozenset({CheckpointId(1, 0, number - 1)})
         return cluster, cluster.save("xor", CheckpointId(1, 0, number), slots=2)
 
     def read(self, root):

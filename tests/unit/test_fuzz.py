@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from stores import Cluster
 
 from outlast import units
-from outlast.apps.lammps.rehearsal import rehearse
+from outlast.apps.lammps.flow import Frame
+from outlast.apps.lammps.rehearsal import Rehearsal
 from outlast.control import job as jobs
 from outlast.control.narrate import narrate
 from outlast.control.status import status
@@ -124,7 +125,9 @@ _WORDS = "SELF a $a ${a} $(1/0) $(9^9^9) loop equal index -1 0 1e308 99999999999
 @given(st.lists(st.tuples(st.sampled_from(_COMMANDS.split()), st.lists(st.sampled_from(_WORDS.split()), max_size=5))))
 def test_lammps_scripts(tmp_path, lines):
     text = "".join(f"{command} {' '.join(words)}\n" for command, words in lines)
-    assert isinstance(REHEARSE(text, tmp_path).findings(), list)
+    rehearsal = Rehearsal(Frame("in", text), tmp_path, [], ())
+    rehearsal.walk()
+    assert isinstance(rehearsal.findings(), list)
 
 
 @thorough

@@ -27,6 +27,8 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     event: Event
     follows: int | None = None
     """On a segment's first line: the epoch of the segment before, or 0."""
+    joined: bool = False
+    """It was written together with the line before."""
 
 
 class Position(Struct, frozen=True):
@@ -118,7 +120,7 @@ class Writer:
         """Durable on return."""
         size = self.position.size
         entries = [
-            Entry(VERSION, seq, now, event, None if size or seq > self.seq + 1 else self._follows)
+            Entry(VERSION, seq, now, event, None if size or seq > self.seq + 1 else self._follows, seq > self.seq + 1)
             for seq, event in enumerate(events, self.seq + 1)
         ]
         data = b"".join(map(_line, entries))
@@ -154,8 +156,8 @@ def _entries(path: Path, offset: int = 0) -> Iterator[tuple[Entry, bytes]]:
         file.seek(offset)
         for number, line in enumerate(file, 1):
             if line[-_CHECK_SIZE:] != _check(line[:-_CHECK_SIZE]):
-                # A write cut short by a crash, or still under way, can only be the last line.
-                if not line.endswith(b"\n") or (b"\0" in line and not file.read(1)):
+                # Only the last write can be cut short, still under way, or left with holes by a power cut.
+                if not line.endswith(b"\n") or (b"\0" in line and all(map(_may_be_of_the_same_write, file))):
                     return
                 raise _damaged(path, _lines_before(path, offset) + number)
             try:
@@ -166,6 +168,10 @@ def _entries(path: Path, offset: int = 0) -> Iterator[tuple[Entry, bytes]]:
                 place = f"{path}:{_lines_before(path, offset) + number}"
                 raise JournalError(f"{place} was written by a newer outlast. Upgrade to open this job.")
             yield entry, line
+
+
+def _may_be_of_the_same_write(line: bytes) -> bool:
+    return b"\0" in line or not line.endswith(b"\n") or line[:-_CHECK_SIZE].endswith(b',"joined":true')
 
 
 def _lines_before(path: Path, offset: int) -> int:

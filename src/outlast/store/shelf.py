@@ -149,6 +149,10 @@ class Slots:
             target.parent.mkdir(exist_ok=True)
             slot.replace(target)
             del self._taken[slot]
+        # Scratch on a disk is to outlast a power cut.
+        for folder in (target.parent, self.shelf.sealed):
+            with suppress(FileNotFoundError):
+                disk.sync_directory(folder)
 
     def _members(self, pool: str) -> list[tuple[CheckpointId, str]]:
         files = self.shelf.files()
