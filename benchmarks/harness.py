@@ -10,6 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 OUTLAST = str(Path(sys.executable).with_name("outlast"))
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+"""torchrun listens on every interface, so it gets a network of its own."""
 
 
 def until(condition):

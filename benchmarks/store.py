@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import psutil
-from harness import job, row, until
+from harness import ISOLATED, job, row, until
 
 HERE = Path(__file__).resolve().parent
 SCRATCH_ONLY = {"every": "never", "durable": "none", "scratch": "/dev/shm"}
@@ -107,15 +107,13 @@ def restarts():
 
         ours = restart_times(running.folder, standbys_are_waiting)
 
-    # torchrun listens on every interface, so it gets a network of its own.
-    isolated = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=99"]
     torchrun += ["--monitor-interval=0.05", "--master-addr=127.0.0.1", *worker("ddp")[1:]]
     with tempfile.TemporaryDirectory() as folder:
         # Without this, most of its restarts trip over the last attempt's rendezvous keys.
         env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         with subprocess.Popen(
-            [*isolated, *torchrun], cwd=folder, env=os.environ | env, stderr=subprocess.DEVNULL
+            [*ISOLATED, *torchrun], cwd=folder, env=os.environ | env, stderr=subprocess.DEVNULL
         ) as peer:
             try:
                 theirs = restart_times(Path(folder), lambda: True)

@@ -89,5 +89,3 @@ class Cluster:
 
     def lose(self, names):
         self.nodes |= {name: self.blank(name) for name in names}
-
-

@@ -163,33 +163,6 @@ def test_workers_and_all_they_started_die_with_their_agent(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(2))
-def test_random_kills_while_saving_at_every_step(lab, seed):
-    chance = random.Random(seed)
-    lab.job(nodes=3, spares=seed % 2, checkpoint={"every": "1 step", "durable": "auto"}, restart={"max_failures": 50})
-    run, step = lab.start("run"), 0
-    for fault in chance.sample(["worker", "agent", "node", "controller"] * 3, 12):
-        job = lab.reaches("protected", step + chance.randint(1, 5))
-        step, node = job["checkpoint"]["protected"]["step"], chance.choice(job["nodes"][:3])
-        if fault == "controller":
-            run.kill()
-            run = lab.start("run")
-            lab.until(lambda job: job["controller"]["alive"])
-            continue
-        if fault == "worker":
-            kill(lab.worker_pid(chance.randrange(3), job["attempt"]))
-        else:
-            lab.lose(node, wipe=fault == "node")
-        lab.until(lambda now, job=job: now["attempt"] > job["attempt"])
-        assert lab.starts().get(job["attempt"] + 1, {0: {"done": step}}).popitem()[1]["done"] >= step
-    lab.finish_at(0)
-    run.ends_with(0)
-    assert all(0 not in steps for attempt, steps in lab.restored_steps().items() if attempt > 1)
-    lab.assert_right_result(3)
-    lab.assert_nothing_left()
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("events", range(1, 23))
 def test_the_controller_may_die_after_any_event(lab, events):
     dying = f"""

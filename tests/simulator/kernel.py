@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import heapq
+import time
 from itertools import count
 
 _CURRENT = contextvars.ContextVar("process", default=None)
@@ -45,6 +46,8 @@ class Loop(asyncio.AbstractEventLoop):
         self._unfinished = set()
         """Kept so that no `finally` of a killed process is run by the garbage collector."""
         self.error = None
+        self.used = None
+        """Given a Counter: the processor time of each process."""
 
     def run_until(self, is_done, deadline):
         asyncio._set_running_loop(self)
@@ -57,7 +60,10 @@ class Loop(asyncio.AbstractEventLoop):
                 heapq.heappush(self._queue, (process.paused_until, next(self._order), handle))
                 continue
             self.now = max(self.now, when)
+            began = time.process_time() if self.used is not None else None
             handle._run()
+            if began:
+                self.used[process] += time.process_time() - began
             if self.error:
                 raise self.error
 

@@ -5,7 +5,7 @@ from outlast.agent.node import Node
 from outlast.backends.base import Allocation
 from outlast.control import blame, eyes, starts
 from outlast.format.sealed import Seal
-from outlast.store import shelf
+from outlast.store import transfers
 
 
 def _check_no_hashes():
@@ -18,8 +18,7 @@ def _forget_what_was_protected():
 
 def _recycle_too_soon():
     member.Member._pin = lambda _: None
-    take = shelf.Slots.take
-    shelf.Slots.take = lambda self, pool, _: take(self, pool, 1)
+    transfers.PARITY_SLOTS = 1
 
 
 def _never_fence():

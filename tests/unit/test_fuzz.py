@@ -12,6 +12,7 @@ import msgspec
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from released import JOB
 from stores import Cluster
 
 from outlast import units
@@ -98,8 +99,6 @@ def test_labels(saved, bends):
 @thorough
 @given(st.data(), BENDS)
 def test_journals(tmp_path_factory, data, bends):
-    from released import JOB
-
     entries = [msgspec.to_builtins(entry.event) for entry in log.read(JOB / "journal")]
     at = data.draw(st.integers(0, len(entries) - 1))
     if data.draw(st.booleans()):
@@ -112,7 +111,7 @@ def test_journals(tmp_path_factory, data, bends):
     directory.journal.mkdir()
     (directory.journal / "000001.jsonl").write_bytes(b"".join(lines))
     with suppress(OutlastError):
-        assert jobs.read(directory)[0].id == status(directory, peeking=False).get("id", jobs.read(directory)[0].id)
+        assert status(directory, peeking=False)["name"] == jobs.read(directory)[0].spec.name
         assert all(narrate(entry.event) for entry in log.read(directory.journal))
         report(ledger_of(directory))
 
@@ -139,7 +138,20 @@ def test_durations_and_times(text):
         assert units.format_time(units.parse_time(text))
 
 
-_TIMES = ["0", "1e400", "-5", "nan", "1700000000", "9:53", "2024-02-30", "1/2/2024", "0001-01-01", "9999-12-31", '"', ""]
+_TIMES = [
+    "0",
+    "1e400",
+    "-5",
+    "nan",
+    "1700000000",
+    "9:53",
+    "2024-02-30",
+    "1/2/2024",
+    "0001-01-01",
+    "9999-12-31",
+    '"',
+    "",
+]
 _CELLS = (_TIMES, ["job", "pool", "node"], ["a", "b", ""], ["created", "up", "down", "idle", "finished", "failed"])
 
 

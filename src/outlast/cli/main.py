@@ -27,6 +27,8 @@ _MODULES = {
     "report": "report",
     "dashboard": "dashboard",
     "plan": "plan",
+    "example": "starters",
+    "schema": "starters",
     "_control": "launch",
 }
 

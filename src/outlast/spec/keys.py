@@ -58,16 +58,17 @@ def optional(reader: Reader, unset: object = None) -> Reader:
     return read
 
 
-def choice(*options: str, **aliases: str) -> Reader:
-    def read(value: Value) -> str:
-        word = _word(value).replace("_", "-")
-        if word in options or word in aliases:
-            return aliases.get(word, word)
-        guess = nearest(word, options)
-        hint = f" Did you mean {guess}?" if guess else ""
-        raise ValueError(f"{text(value)!r} is not one of {', '.join(options)}.{hint}")
+class choice:
+    def __init__(self, *options: str, **aliases: str) -> None:
+        self.options, self._aliases = options, aliases
 
-    return read
+    def __call__(self, value: Value) -> str:
+        word = _word(value).replace("_", "-")
+        if word in self.options or word in self._aliases:
+            return self._aliases.get(word, word)
+        guess = nearest(word, self.options)
+        hint = f" Did you mean {guess}?" if guess else ""
+        raise ValueError(f"{text(value)!r} is not one of {', '.join(self.options)}.{hint}")
 
 
 def _whole_number(word: str, least: int, most: int) -> int:
