@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test test-slow lint bench corpus clean
+.PHONY: demo test test-slow lint bench corpus simulate soak fuzz clean
 
 ## The heat example on 4 nodes: run unbroken, run with faults, compare.
 demo: .venv-demo/installed
@@ -24,10 +24,21 @@ bench: .venv/installed
 	.venv/bin/python benchmarks/metrics.py
 	.venv/bin/python benchmarks/store.py
 	.venv/bin/python benchmarks/lammps.py
+	.venv/bin/python benchmarks/goodput.py
+	.venv/bin/python benchmarks/scale.py
 
 ## Every LAMMPS example that the installed build can run, killed at random points. It takes about 40 minutes.
 corpus: .venv/installed
 	.venv/bin/python tests/lammps_corpus.py
+
+simulate: .venv/installed
+	cd tests && ../.venv/bin/python -m simulator --count 10000
+
+soak: .venv/installed
+	OUTLAST_SOAK_FAULTS=200 .venv/bin/pytest -rP tests/jobs/test_soak.py
+
+fuzz: .venv/installed
+	OUTLAST_FUZZ_EXAMPLES=1500 .venv/bin/pytest tests/unit/test_fuzz.py
 
 clean:
 	rm -rf .venv .venv-demo

@@ -1,5 +1,6 @@
 """How the controller's work grows with the job: 64 real agents, and up to 4,096 nodes in the simulator."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -67,6 +68,8 @@ def simulated(nodes):
         def protected():
             return mark.step if world.state and (mark := world.state.newest("protected")) else 0
 
+        # Or the controller would pay for going through the objects of all the agents.
+        gc.disable()
         world.run_the_command()
         cost_until(protected)
         checkpoint = cost_until(lambda: protected() > 2)

@@ -68,11 +68,16 @@ def format_duration(seconds: float) -> str:
 
 def format_time(epoch: float) -> str:
     """RFC 3339 in UTC, for JSON."""
-    return datetime.fromtimestamp(epoch, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return _date_of(epoch).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def format_local_time(epoch: float) -> str:
-    return datetime.fromtimestamp(epoch, UTC).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+    return _date_of(epoch).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _date_of(epoch: float) -> datetime:
+    """A clock that has gone wild gives an absurd date, and not a history that cannot be shown."""
+    return datetime.fromtimestamp(min(max(epoch, -6e10), 2.5e11), UTC)
 
 
 def format_size(size: float) -> str:

@@ -1,7 +1,6 @@
 """kill -9 of each kind of process, and workers that stop making steps."""
 
 import os
-import random
 import signal
 
 import psutil

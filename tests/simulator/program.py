@@ -69,7 +69,7 @@ class Worker:
     async def _work(self, folder):
         world, every = self._world, int(self._env.get("OUTLAST_EVERY_STEPS", 0))
         self._line = world.network.connect(str(folder))
-        origin, cells = await self._ask(Hello(worker.PROTOCOL, None)), board.Board(folder / "board").cells
+        origin, cells = await self._ask(Hello(worker.PROTOCOL, None)), world.boards[folder].cells
         restored = None
         for path, label in zip(origin.paths, origin.labels, strict=True):
             with SealedFile(Path(path)) as source:

@@ -43,7 +43,7 @@ class World:
         self.timeout = spec.restart.heartbeat_timeout
         self.step_time, self.last_step, self.lag = self.timeout / 8, float("inf"), 6 * self.timeout
         self.loop = kernel.Loop(partial(self._delay, 0.2) if jitter else lambda: 0.01)
-        self.head, self.nodes, self.teams = Host("head"), {}, {}
+        self.head, self.nodes, self.teams, self.boards = Host("head"), {}, {}, {}
         self.network = Network(self.loop, self.nodes, partial(self._delay, 0.03) if jitter else lambda: 0.001)
         self.cloud, self.promises = Cloud(self, elastic=elastic), Promises(self)
         self.controller, self.events_until_death, self.state, self.is_over = None, 0, None, False
@@ -118,6 +118,7 @@ class World:
     def _replace_the_outside(self):
         async def open_desk(own):
             self.network.listen(str(own.folder), own._serve)
+            self.boards[own.folder] = own.board
 
         def checked(operation):
             def delete(path, *rest, **options):

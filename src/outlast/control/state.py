@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 from msgspec.structs import replace
 
+from outlast.errors import JournalError
 from outlast.format.identity import CheckpointId, Span
 from outlast.journal import events as ev
 from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS, Cause, Event
@@ -146,7 +147,8 @@ def apply(state: State | None, event: Event, time: float) -> State:
     """Changes `state` in place; there is none before the first event."""
     if isinstance(event, ev.JobCreated):
         state = State(event.id, event.spec, time, downtime=Downtime(time))
-    assert state
+    if not state:
+        raise JournalError("the journal does not begin with the job's creation. Restore it from a copy.")
     _apply_to_job(state, event, time)
     _apply_to_machines(state, event, time)
     _apply_to_attempt(state, event, time)

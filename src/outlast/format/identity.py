@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Collection
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 FORMAT_VERSION = 1
 BLOCK = 1 << 20
 """The unit of hashing and of transfer."""
+MOST_RANKS = 1 << 22
 
 
 class CheckpointId(Struct, frozen=True, order=True, array_like=True):
@@ -55,7 +56,7 @@ SHARED = -1
 class Extent(Struct, frozen=True):
     """Which pieces make up a checkpoint."""
 
-    ranks: int
+    ranks: Annotated[int, Meta(ge=0, le=MOST_RANKS)]
     """0 if no rank has a piece of its own, so that any number of ranks can restore it."""
     shared: bool = False
 
@@ -75,7 +76,7 @@ class Piece(Struct, frozen=True):
 
     rank: int
     kind: Literal["state", "files"]
-    size: int
+    size: Annotated[int, Meta(ge=0)]
     digest: str
 
     @property
@@ -90,6 +91,10 @@ class Group(Struct, frozen=True):
     data: int
     parity: int
     members: tuple[tuple[Piece, ...], ...]
+
+    def __post_init__(self) -> None:
+        if min(self.data, self.parity) < 1 or self.data + self.parity > len(self.members):
+            raise ValueError("a stripe takes a chunk or a parity from each of as many members")
 
     @property
     def key(self) -> str:

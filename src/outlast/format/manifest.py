@@ -42,7 +42,10 @@ def decode(data: bytes, what: object) -> Manifest:
         if envelope.hash != _hash(envelope.version, bytes(envelope.manifest)):
             raise DamagedError(f"{what} is damaged: it fails its hash")
         refuse_newer(envelope.version, what)
-        return msgspec.json.decode(envelope.manifest, type=Manifest)
+        found = msgspec.json.decode(envelope.manifest, type=Manifest)
+        if sorted(piece.rank for piece in found.pieces) != list(found.extent.parts):
+            raise DamagedError(f"{what} is damaged: it does not list one piece for each rank")
+        return found
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise DamagedError(f"{what} is damaged: {error}") from None
 

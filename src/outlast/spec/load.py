@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from outlast.errors import UsageError
+from outlast.format.identity import MOST_RANKS
 from outlast.spec import commands, document, keys, programs
 from outlast.spec.document import Pair, Value
 from outlast.spec.model import Spec, fingerprint
@@ -188,6 +189,8 @@ class _Settings:
         needed = {"auto": 1, "none": 1, "xor": 2, "partner": 2}.get(scheme) or int(scheme[3:]) + 1
         if nodes is not None and nodes < needed:
             self._complain("checkpoint.redundancy", f"{scheme} needs at least {needed} nodes, not {nodes}")
+        if (nodes or 1) * (self.values.get("tasks_per_node") or 1) > MOST_RANKS:
+            self._complain("nodes", f"times tasks_per_node is more than {MOST_RANKS:,} ranks")
         if both := set(self.values.get("env") or ()) & set(self.values.get("secrets") or ()):
             self._complain("secrets", f"{min(both)} is also under env, where its value would be stored")
         every = self.values.get("checkpoint.every")
