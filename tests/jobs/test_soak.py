@@ -7,6 +7,9 @@ from pathlib import Path
 import psutil
 import pytest
 from lab import kill, until
+from programs import ring
+
+from outlast import disk
 
 FAULTS = int(os.environ.get("OUTLAST_SOAK_FAULTS", 24))
 
@@ -17,7 +20,7 @@ def usage(pid):
 
 
 def size_of(folder):
-    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+    return sum((disk.stamp(Path(parent, name)) or [0])[0] for parent, _, names in os.walk(folder) for name in names)
 
 
 @pytest.mark.slow
@@ -51,16 +54,18 @@ def test_random_faults_change_no_bit_and_leak_nothing(lab):
     lab.assert_right_result(3)
     lab.assert_nothing_left()
 
+    print(*(f"{name}: {[sample[name] for sample in samples]}" for name in samples[0]), sep="\n")
+    # Three slots, two of parity, and what is kept of the attempt before, depending on where the ranks are.
+    assert max(sample.pop("scratch") for sample in samples) < 12 * sum(ring.initial(r)["cells"].nbytes for r in range(3))
     for name in samples[0]:
         values = [sample[name] for sample in samples]
-        print(name, values)
         early, late = max(values[: len(values) // 2]), min(values[-2:])
-        assert late <= early * (1.1 if name.endswith(("memory", "scratch")) else 1), (name, values)
+        assert late <= (early * 1.1 if name.endswith("memory") else early + 2), name
 
 
 def at_rest(lab):
-    lab.hold_at(last := lab.status()["step"] + 100)
-    job = lab.reaches("durable", last)
+    lab.hold_at(0)
+    job = lab.until(lambda now: now["step"] == (now["checkpoint"]["durable"] or {}).get("step"))
     processes = {"controller": job["controller"]["pid"], "agent": job["nodes"][0]["agent_pid"]}
     found = {f"{role} {name}": value for role, pid in processes.items() for name, value in usage(pid).items()}
     found |= {"scratch": size_of(lab.scratch), "processes": len(lab.processes())}

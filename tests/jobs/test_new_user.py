@@ -1,0 +1,91 @@
+"""What someone does in their first hour: installing, the README and the tutorial, completion, an editor."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+from lab import EXAMPLES, TESTS, require
+from ruamel.yaml import YAML
+
+ROOT = TESTS.parent
+
+
+def shell(lab, script, **env):
+    # pip alone may go to the package index.
+    env = {"PYTHONPATH": ""} if "/pip " in script else env
+    done = subprocess.run(["bash", "-ec", script], cwd=lab.work, env=lab.env | env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.iterdir()))
+def test_each_example_is_written_out_whole(lab, name):
+    lab.outlast("example", name)
+    tracked = subprocess.run(["git", "ls-files"], cwd=EXAMPLES / name, capture_output=True, text=True).stdout.split()
+    require(tracked, "the git repository")
+    assert sorted(path.name for path in (lab.work / name).iterdir()) == tracked
+
+
+def test_an_example_overwrites_nothing(lab):
+    (lab.work / "heat.py").write_text("mine")
+    assert "heat.py is already there" in lab.outlast("example", "heat", ".", code=2).err
+    assert [path.read_text() for path in lab.work.iterdir()] == ["mine"]
+
+
+def test_the_schema_takes_every_job_file_of_the_examples_and_the_manual_but_no_typo(lab):
+    validator = jsonschema.Draft7Validator(json.loads(lab.outlast("schema").out))
+    validator.check_schema(validator.schema)
+    texts = [path.read_text() for path in EXAMPLES.glob("*/outlast.yaml")]
+    texts += [text for page in ROOT.glob("docs/*.md") for text in blocks(page, "yaml") if "command:" in text]
+    for text in texts:
+        validator.validate(YAML(typ="safe").load(text))
+    for wrong in ({"node": 2}, {"nodes": "two"}, {"backend": "pbs"}, {"checkpoint": {"evry": "1h"}}):
+        assert not validator.is_valid({"command": "true"} | wrong)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("su", ["submit", "suspend"]), ("run --red", ["--redundancy"]), ("status j", ["job"]), ("example h", ["heat"])],
+)
+def test_completion(lab, typed, offered):
+    lab.job(["true"])
+    if typed.startswith("status"):
+        lab.outlast("run")
+    script = f"""eval "$(_OUTLAST_COMPLETE=bash_source outlast)"
+        COMP_WORDS=(outlast {typed}) COMP_CWORD={len(typed.split())}
+        _outlast_completion outlast; echo "${{COMPREPLY[@]}}" """
+    assert shell(lab, script).split() == offered
+
+
+@pytest.mark.slow
+def test_the_tutorial(lab):
+    told = shell(lab, "".join(blocks("docs/tutorial.md", "sh")))
+    assert "heat was cancelled" in told
+    assert "temperature.npy" in told.splitlines()[-1] + told.splitlines()[-2]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("source", "version"), [("wheel", "3.13"), ("git", "3.11")])
+def test_the_readme_from_a_clean_environment(lab, source, version):
+    is_ours = sys.version.startswith(f"{version}.")
+    python = sys.executable if is_ours else shutil.which(f"python{version}")
+    require(python and not subprocess.run([python, "-V"], capture_output=True).returncode, f"Python {version}")
+    shell(lab, f"{python} -m venv ../clean")
+    if source == "wheel":
+        shell(lab, f"../clean/bin/pip wheel --quiet --no-deps --wheel-dir ../wheels {ROOT}")
+    package = "../wheels/*.whl" if source == "wheel" else f"git+{ROOT.as_uri()}"
+    shell(lab, f"../clean/bin/pip install --quiet {package}")
+    path = f"{lab.root}/clean/bin:{os.defpath}"
+    (first,) = (text for text in blocks("README.md", "sh") if "outlast example" in text)
+    told = shell(lab, re.sub(r"(?m)^pip install.*", "", first), PATH=path)
+    assert "rebuilt from parity" in told
+    assert "pip install" in shell(lab, "outlast dashboard || true", PATH=path)
