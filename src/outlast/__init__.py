@@ -34,4 +34,12 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'outlast' has no attribute {name!r}")
     from importlib import import_module
 
-    return getattr(import_module(_HOMES[name]), name)
+    try:
+        return getattr(import_module(_HOMES[name]), name)
+    except ImportError as error:
+        if not _libraries:
+            raise
+        raise OutlastError(
+            f"outlast was installed on this host for another Python than {sys.executable} ({error.name} cannot be "
+            "imported). Set ssh.python to the job's Python, or install outlast's dependencies in that."
+        ) from None

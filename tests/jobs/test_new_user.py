@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -74,11 +73,10 @@ def test_the_tutorial(lab):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("source", "version"), [("wheel", "3.13"), ("git", "3.11")])
-def test_the_readme_from_a_clean_environment(lab, source, version):
-    is_ours = sys.version.startswith(f"{version}.")
-    python = sys.executable if is_ours else shutil.which(f"python{version}")
-    require(python and not subprocess.run([python, "-V"], capture_output=True).returncode, f"Python {version}")
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_readme_from_a_clean_environment(lab, source):
+    python = os.environ.get("OUTLAST_TEST_PYTHON") if source == "wheel" else sys.executable
+    require(python, "OUTLAST_TEST_PYTHON, naming another version of Python,")
     shell(lab, f"{python} -m venv ../clean")
     if source == "wheel":
         shell(lab, f"../clean/bin/pip wheel --quiet --no-deps --wheel-dir ../wheels {ROOT}")

@@ -1,6 +1,9 @@
 """A Checkpointer under plain Python, `outlast.read` and `checkpoint export`."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -67,6 +70,12 @@ def test_what_cannot_work_alone_says_so(tmp_path, monkeypatch):
 def saved(lab, state):
     with outlast.Checkpointer(lab.work / "saved") as ckpt:
         ckpt.save(7, state)
+
+
+def test_libraries_made_for_another_python_are_explained(tmp_path):
+    env = {"PYTHONPATH": str(Path(outlast.__file__).parents[1]), "OUTLAST_LIBRARIES": str(tmp_path)}
+    line = [sys.executable, "-S", "-c", "import outlast; outlast.Checkpointer"]
+    assert "Set ssh.python" in subprocess.run(line, env=env, capture_output=True, text=True).stderr
 
 
 def test_export_to_npz(lab):

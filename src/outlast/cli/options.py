@@ -83,8 +83,11 @@ def _gather(given: dict[str, Any]) -> JobArguments:
     command, files = click.get_current_context().meta["command"], given.pop("files")
     if len(files) > 1:
         raise UsageError(f"expected one job file. A command goes after --: outlast run -- {shlex.join(files)}")
-    if not files and not command:
-        files = [name for name in DEFAULT_FILES if Path(name).exists()]
+    at_hand = [] if files else [name for name in DEFAULT_FILES if Path(name).exists()]
+    if at_hand and command:
+        say(f"{at_hand[0]} is not read when a command is given, unless it is named before the --.")
+    elif at_hand:
+        files = at_hand
     overrides, remarks = veloc.translate(path) if (path := given.pop("veloc_config")) else ([], [])
     for remark in remarks:
         say(f"Warning: {remark}")

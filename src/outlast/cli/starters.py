@@ -39,7 +39,7 @@ def example(name: str | None, folder: Path | None) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for path, content in files.items():
         path.write_bytes(content)
-    say(f"Wrote {folder}. Run it there with `{_EXAMPLES[name][1]}`.")
+    say(f"Wrote the {name} example to {folder.absolute()}. Run it there with `{_EXAMPLES[name][1]}`.")
 
 
 @click.command("schema")
