@@ -200,7 +200,9 @@ class SshLab(FarLab):
 
     def job(self, *command, checkpoint=None, ssh=None, **keys):
         section = {"hosts": self.hosts, "options": ["-F", str(self.config)]} | (ssh or {})
-        super().job(*command, checkpoint={"scratch": None} | (checkpoint or {}), ssh=section, **{"backend": "ssh"} | keys)
+        super().job(
+            *command, checkpoint={"scratch": None} | (checkpoint or {}), ssh=section, **{"backend": "ssh"} | keys
+        )
 
     def remote(self, host, name):
         return next(self.cluster.disk(host).glob(".outlast/jobs/*/work")) / name

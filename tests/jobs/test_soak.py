@@ -56,7 +56,9 @@ def test_random_faults_change_no_bit_and_leak_nothing(lab):
 
     print(*(f"{name}: {[sample[name] for sample in samples]}" for name in samples[0]), sep="\n")
     # Three slots, two of parity, and what is kept of the attempt before, depending on where the ranks are.
-    assert max(sample.pop("scratch") for sample in samples) < 12 * sum(ring.initial(r)["cells"].nbytes for r in range(3))
+    assert max(sample.pop("scratch") for sample in samples) < 12 * sum(
+        ring.initial(r)["cells"].nbytes for r in range(3)
+    )
     for name in samples[0]:
         values = [sample[name] for sample in samples]
         early, late = max(values[: len(values) // 2]), min(values[-2:])
