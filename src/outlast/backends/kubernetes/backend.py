@@ -1,0 +1,191 @@
+"""An allocation is one JobSet. It keeps its place with Kueue through suspensions, and lost pods are replaced in it."""
+
+import base64
+import time
+from collections.abc import Collection, Mapping
+from functools import cached_property
+
+from outlast.backends.base import Allocation, AllocationState, Backend, Release, Request, Site
+from outlast.backends.kubernetes import manifests, pod, reasons
+from outlast.backends.kubernetes.api import Api, Manifest, Refusal
+from outlast.backends.kubernetes.crew import PERMITS, Crew, Records
+from outlast.backends.kubernetes.home import Home
+from outlast.backends.kubernetes.manifests import AGENT_PORT, ALLOCATION_LABEL, IDENTITY_FOLDER, IDENTITY_KEY, MEMORY
+from outlast.backends.kubernetes.objects import JOB_UID_LABEL, JOBS, JOBSETS, PODS, SECRETS, JobSet, Pod
+from outlast.backends.kubernetes.pod import Ticket
+from outlast.errors import RefusedError
+from outlast.wire.launch import AgentConfig, scratch_home
+
+_HASTE = 1
+"""The grace period of a pod with nothing left to save. With none at all, no kubelet would confirm its end."""
+
+
+class KubernetesBackend(Backend):
+    poll_intervals = (0.3, 15.0)
+    elastic = recalls = True
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._home, self._here = site, Home.of(site.spec), pod.here()
+
+    @cached_property
+    def _api(self) -> Api:
+        if not self._here:
+            raise RefusedError(
+                "the controller of a Kubernetes job runs in its own pod. Use the machine that submitted it"
+            )
+        return Api(namespace=self._here.namespace)
+
+    @cached_property
+    def _crew(self) -> Crew:
+        return Crew(self._site.records, self._site.spec.restart.heartbeat_timeout)
+
+    @cached_property
+    def _pools(self) -> reasons.Pools:
+        return reasons.Pools(self._api)
+
+    def remarks(self) -> list[str]:
+        spec = self._site.spec
+        found = {
+            "scratch goes with its pod, so with no checkpoint.durable nothing survives a suspension or a lost slice": (
+                spec.checkpoint.durable == "none"
+            ),
+            "capacity.tier: reserved does nothing here. Select the reservation's nodes in kubernetes.pod": (
+                spec.capacity.tier == "reserved"
+            ),
+            "no launcher can reach other pods, so with launch: once the command runs on the first pod alone": (
+                spec.launch == "once" and spec.nodes > 1
+            ),
+        }
+        return [remark for remark, applies in found.items() if applies]
+
+    def render(self, request: Request) -> str:
+        spec = self._site.spec
+        ticket = Ticket(Home.of(spec), spec)
+        notes = [f"The job runs in {spec.workdir!r} on the volume. These manifests copy no files there."]
+        if names := self._home.secrets:
+            values = " ".join(f'--from-literal={name}="${name}"' for name in names)
+            notes += [f"It needs this too: kubectl create secret generic {self._home.name_of('secrets')} {values}"]
+        jobset = manifests.as_yaml(self.manifest(request)).splitlines()
+        later = ["The controller creates the JobSet, and deletes it when the job ends:", *jobset[1:]]
+        applied = manifests.as_yaml(*manifests.belongings(ticket), manifests.controller(ticket))
+        return "\n".join([*(f"# {line}" for line in notes), applied, *(f"# {line}" for line in later)])
+
+    def manifest(self, request: Request) -> Manifest:
+        site = self._site
+        agent = AgentConfig(
+            job=site.job,
+            node="",
+            host="",
+            scratch=str(scratch_home(site.spec.checkpoint.scratch or MEMORY, site.job)),
+            identity=f"{IDENTITY_FOLDER}/{IDENTITY_KEY}",
+            logs=str(site.logs),
+            announce=str(site.records / PERMITS),
+            witness=str(site.witness),
+            port=AGENT_PORT,
+        )
+        return manifests.jobset(site.spec, request.name, request.count, agent)
+
+    def request(self, request: Request) -> None:
+        crew = self._crew
+        if (crew.records.allocation, crew.records.revision) == (request.name, request.revision):
+            return
+        if crew.records.allocation != request.name:
+            crew.records = Records(allocation=request.name, count=request.count)
+            crew.save()
+        jobset = self._jobset(request.name)
+        if not jobset and not crew.records.revision:
+            self._create(request)
+        self._replace(request.exclude, self._pods(request.name), is_suspended=bool(jobset and jobset.spec.suspend))
+        crew.records.revision = request.revision
+        crew.save()
+
+    def observe(self, name: str) -> Allocation:
+        crew = self._crew
+        if crew.records.allocation != name:
+            return Allocation(name, "ABSENT")
+        # Pods first: any that a suspension has begun to delete are then seen together with it.
+        pods, jobset = self._pods(name), self._jobset(name)
+        crew.take_in(pods, self._pools.of)
+        machines = crew.machines(pods, sliced=self._home.section.hosts_per_slice > 1)
+        ending = jobset and (jobset.status.find("Failed") or jobset.status.find("Completed"))
+        if (not jobset or ending) and all(each.health == "gone" for each in machines):
+            reason = f"the JobSet has ended: {ending.message or ending.reason}" if ending else "the JobSet was deleted"
+            if not crew.records.revision:
+                return Allocation(name, "ABSENT")
+            return Allocation(name, "FAILED", crew.records.revision, reason=reason, cause="preemption")
+        suspension = reasons.suspension(self._api, jobset) if jobset and jobset.spec.suspend else None
+        up, stuck = sum(each.health == "up" for each in machines), reasons.obstacles(pods.values())
+        # Once it has had machines, a wait for others is a repair or a scale-up.
+        is_waiting = suspension or (stuck and not crew.records.dismissed)
+        state: AllocationState = "WAITING_FOR_RESOURCES" if is_waiting else "PROVISIONING"
+        if not suspension and up >= (self._site.spec.nodes if stuck else crew.records.count):
+            state = "ACTIVE"
+        said = [*([suspension] if suspension else stuck), *(() if up else self._pools.emptied())]
+        reason, recalls = "; ".join(said), crew.recalls(pods, suspension)
+        return Allocation(name, state, crew.records.revision, machines, reason, id=self._home.jobset, recalls=recalls)
+
+    def release(self, release: Release) -> None:
+        crew = self._crew
+        if crew.records.allocation != release.name:
+            return
+        if jobset := self._jobset(release.name):
+            self._api.delete(JOBSETS, jobset.name, jobset.metadata.uid)
+        hastened: set[str] = set()
+        while True:
+            pods = self._pods(release.name)
+            crew.dismiss(crew.records.members)
+            for name in pods.keys() - hastened:
+                self._api.delete(PODS, name, grace=_HASTE)
+            hastened |= pods.keys()
+            crew.take_in(pods, self._pools.of)
+            if not crew.records.members:
+                break
+            time.sleep(self.poll_intervals[0])
+        for name in pods.keys() & crew.records.dismissed:
+            self._api.delete(PODS, name, grace=0)
+        crew.records = Records()
+        crew.save()
+
+    def discard_scratch(self) -> None:
+        """It has gone with the pods."""
+
+    def _create(self, request: Request) -> None:
+        site, home, api = self._site, self._home, self._api
+        assert self._here
+        if other := api.get(JOBSETS, home.jobset, JobSet):
+            if not home.owns(other.metadata.labels, "worker"):
+                raise RefusedError(f"there is a JobSet called {home.jobset} that is not outlast's. Choose another name")
+            raise OSError(f"the JobSet {home.jobset} of an earlier allocation is still there")
+        try:
+            key = base64.b64encode(site.identity.read_bytes()).decode()
+            api.patch(SECRETS, home.name_of("identity"), {"data": {IDENTITY_KEY: key}})
+            api.apply(manifests.owned(self.manifest(request), home, self._here.owner))
+        except Refusal as refusal:
+            if refusal.is_final:
+                raise RefusedError(f"the cluster refuses the JobSet: {refusal}") from None
+            raise
+
+    def _replace(self, excluded: Collection[str], pods: Mapping[str, Pod], *, is_suspended: bool) -> None:
+        """A Job would wait ever longer to replace its pods. The JobSet replaces a deleted Job at once.
+
+        A slice's other pods are kept, with their scratch, unless the trouble is with a host.
+        """
+        crew, excluded = self._crew, set(excluded)
+        names = (excluded - crew.records.dismissed) & crew.records.members.keys()
+        sound = {name for name, each in pods.items() if not each.is_deleted and not each.has_lost("worker")}
+        busy = {pods[name].metadata.labels[JOB_UID_LABEL] for name in sound - excluded}
+        for name in () if is_suspended else names:
+            member = crew.records.members[name]
+            if name in sound or member.job_uid not in busy:
+                self._api.delete(JOBS, member.job, member.job_uid)
+        for name in names & pods.keys():
+            self._api.delete(PODS, name, grace=_HASTE)
+        crew.dismiss(excluded)
+
+    def _jobset(self, allocation: str) -> JobSet | None:
+        found = self._api.get(JOBSETS, self._home.jobset, JobSet)
+        return found if found and found.metadata.labels.get(ALLOCATION_LABEL) == allocation else None
+
+    def _pods(self, allocation: str) -> dict[str, Pod]:
+        selector = f"{self._home.selector('worker')},{ALLOCATION_LABEL}={allocation}"
+        return {each.name: each for each in self._api.select(PODS, Pod, selector)}

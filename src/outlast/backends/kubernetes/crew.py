@@ -1,0 +1,139 @@
+"""The pods of one allocation that have run an agent, and which of them are sure to be dead.
+
+Kubernetes cannot say that of a pod on a silent node. So each agent has a permit, a file on the volume, and ends
+when it finds that gone. One that cannot reach the volume either blocks there, and its workers' leases run out.
+"""
+
+import socket
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from outlast import disk
+from outlast.backends.base import Machine, Recall
+from outlast.backends.kubernetes.manifests import AGENT_PORT
+from outlast.backends.kubernetes.objects import JOB_NAME_LABEL, JOB_UID_LABEL, Pod
+from outlast.errors import JournalError
+from outlast.wire.control import Address
+
+PERMITS = "permits"
+_VERSION = 1
+_KNOCK_PATIENCE = 0.2
+
+
+class Member(Struct):
+    """What must outlast the pod's own object."""
+
+    job: str
+    job_uid: str
+    host: str
+    pool: str = ""
+    ip: str = ""
+    """Set once it has been ready."""
+    was_terminating: bool = False
+
+
+class Records(Struct):
+    version: int = _VERSION
+    allocation: str | None = None
+    revision: int = 0
+    count: int = 0
+    members: dict[str, Member] = field(default_factory=dict)
+    dismissed: set[str] = field(default_factory=set)
+
+
+class Crew:
+    def __init__(self, folder: Path, heartbeat_timeout: float) -> None:
+        self.permits, self._file = folder / PERMITS, folder / "kubernetes.json"
+        self._fencing = 2 * heartbeat_timeout + 2
+        self._revoked_at: dict[str, float] = {}
+        self._saved = self._file.read_bytes() if self._file.exists() else b"{}"
+        self.records = msgspec.json.decode(self._saved, type=Records)
+        if self.records.version > _VERSION:
+            raise JournalError(f"{folder} was written by a newer outlast. Upgrade to open this job.")
+
+    def take_in(self, pods: Mapping[str, Pod], pool_of: Callable[[Pod], str]) -> None:
+        members = self.records.members
+        for name, pod in pods.items():
+            has_run = pod.is_running or (pod.has_lost("worker") and not pod.is_deleted)
+            if name not in members and name not in self.records.dismissed and has_run:
+                labels = pod.metadata.labels
+                members[name] = Member(labels[JOB_NAME_LABEL], labels[JOB_UID_LABEL], pod.spec.node_name, pool_of(pod))
+            if member := members.get(name):
+                member.ip = pod.status.ip if pod.is_ready else member.ip
+                member.was_terminating |= pod.is_deleted and pod.is_ready
+        for name in self.records.dismissed & members.keys():
+            self._revoke(name)
+            if self._is_dead(name, pods.get(name)):
+                del members[name]
+        self.save()
+
+    def dismiss(self, names: Iterable[str]) -> None:
+        """Their permits are revoked at the next look."""
+        self.records.dismissed |= set(names)
+
+    def machines(self, pods: Mapping[str, Pod], *, sliced: bool) -> tuple[Machine, ...]:
+        """In the order of slices and of hosts within them, which is that of the ranks."""
+        found = []
+        for name, member in sorted(self.records.members.items(), key=lambda each: _indexes(each[0])):
+            pod, address = pods.get(name), Address(member.ip, AGENT_PORT) if member.ip else None
+            domain = member.job if sliced else member.host
+            machine = Machine(name, "stalled", domain, address, host=member.host, pool=member.pool)
+            if self._is_dead(name, pod):
+                how = (pod.disruption or pod.failure) if pod else None
+                machine = replace(machine, health="gone", why=f"the pod {how[1] if how else 'is gone'}")
+            elif pod and name not in self.records.dismissed and (pod.is_ready or not address):
+                machine = replace(machine, health="up" if address else "starting")
+            found.append(machine)
+        return tuple(found)
+
+    def recalls(self, pods: Mapping[str, Pod], suspension: str | None) -> tuple[Recall, ...]:
+        names = [name for name in self.records.members if name not in self.records.dismissed]
+        ends = {
+            name: end.timestamp() for name in names if name in pods and (end := pods[name].metadata.deletion_timestamp)
+        }
+        if suspension:
+            return (Recall(tuple(names), "preemption", suspension, min(ends.values(), default=None), by_queue=True),)
+        return tuple(
+            Recall((name,), how[0], f"{name} {how[1]}", ends.get(name))
+            for name in names
+            if name in pods and pods[name].is_ready and (how := pods[name].disruption)
+        )
+
+    def save(self) -> None:
+        if (data := msgspec.json.encode(self.records, order="deterministic")) != self._saved:
+            disk.make_directory(self.permits)
+            disk.write(self._file, data)
+            self._saved = data
+
+    def _is_dead(self, name: str, pod: Pod | None) -> bool:
+        member = self.records.members[name]
+        if pod.has_lost("worker") if pod else member.was_terminating or not member.ip:
+            return True
+        if not pod:
+            # Deleted by force, or with its node. No kubelet has confirmed that.
+            self._revoke(name)
+            if _refuses_calls(member.ip):
+                return True
+        return time.monotonic() > self._revoked_at.get(name, float("inf")) + self._fencing
+
+    def _revoke(self, name: str) -> None:
+        if name not in self._revoked_at:
+            (self.permits / name).unlink(missing_ok=True)
+            self._revoked_at[name] = time.monotonic()
+
+
+def _indexes(pod: str) -> list[int]:
+    return [int(part) for part in pod.split("-")[-3:-1] if part.isdecimal()]
+
+
+def _refuses_calls(ip: str) -> bool:
+    try:
+        socket.create_connection((ip, AGENT_PORT), _KNOCK_PATIENCE).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

@@ -1,0 +1,84 @@
+"""Where a job lives: its objects' names, and its folders on the volume.
+
+On the user's machine, the job directory holds this in place of a journal.
+"""
+
+from pathlib import Path
+from typing import Literal, Self
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from outlast import disk
+from outlast.errors import JournalError
+from outlast.spec.kubernetes import Kubernetes, object_name
+from outlast.spec.model import Spec
+from outlast.spec.receivers import variable_in
+
+Component = Literal["worker", "controller", "visitor"]
+_VERSION = 1
+
+
+class Home(Struct, frozen=True):
+    job: str
+    section: Kubernetes
+    pods: int
+    secrets: tuple[str, ...] = ()
+    version: int = _VERSION
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        webhooks = filter(None, (variable_in(each.url) for each in spec.notify if each.url))
+        return cls(spec.name, spec.kubernetes, spec.nodes + spec.spares, (*dict.fromkeys([*spec.secrets, *webhooks]),))
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        try:
+            found = msgspec.json.decode(path.read_bytes(), type=cls)
+        except msgspec.DecodeError:
+            raise JournalError(f"{path} is damaged. Delete it, and submit the job again.") from None
+        if found.version > _VERSION:
+            raise JournalError(f"{path} was written by a newer outlast. Upgrade to open this job.")
+        return found
+
+    def save(self, path: Path) -> None:
+        disk.make_directory(path.parent)
+        disk.write(path, msgspec.json.encode(self))
+
+    @property
+    def jobset(self) -> str:
+        return object_name(self.job)
+
+    def name_of(self, part: Component | Literal["identity", "secrets"]) -> str:
+        return f"{self.jobset}-{part}"
+
+    def labels(self, component: Component) -> dict[str, str]:
+        named = {"name": "outlast", "instance": self.jobset, "component": component}
+        return {f"app.kubernetes.io/{key}": value for key, value in named.items()}
+
+    def selector(self, component: Component) -> str:
+        return ",".join(f"{key}={value}" for key, value in self.labels(component).items())
+
+    def owns(self, labels: dict[str, str], component: Component) -> bool:
+        return self.labels(component).items() <= labels.items()
+
+    @property
+    def folder(self) -> Path:
+        """The job directory. Commands run at the top of the volume find it by name."""
+        return Path(self.section.mount, ".outlast", self.job)
+
+    @property
+    def place(self) -> str:
+        """In words. Two homes with the same place are the same job."""
+        section = self.section
+        return f"{self.job} on volume {section.claim} in namespace {section.namespace}" + (
+            f" of {section.context}" if section.context else ""
+        )
+
+
+def as_in_pods(spec: Spec) -> Spec:
+    """A `workdir` on the user's machine gives way to a copy on the volume."""
+    section = replace(spec.kubernetes, context=None)
+    workdir = spec.workdir if section.is_on_volume(spec.workdir) else f"{section.mount}/outlast/{spec.name}"
+    return replace(spec, workdir=workdir, kubernetes=section)

@@ -1,0 +1,248 @@
+"""The objects that make up a job. No I/O."""
+
+import io
+import json
+import math
+from typing import Any
+
+import msgspec
+
+from outlast.backends.kubernetes import pod
+from outlast.backends.kubernetes.api import Manifest
+from outlast.backends.kubernetes.home import Component, Home
+from outlast.backends.kubernetes.objects import JOBSETS, POOL_LABELS, QUEUE_LABEL
+from outlast.backends.kubernetes.pod import Ticket
+from outlast.backends.kubernetes.porter import CONFIG_VARIABLE
+from outlast.spec.model import Spec
+from outlast.wire.launch import AgentConfig
+
+ALLOCATION_LABEL = "outlast/allocation"
+AGENT_PORT = 7447
+IDENTITY_FOLDER, IDENTITY_KEY = "/run/outlast", "identity.pem"
+MEMORY = "/dev/shm"
+_RBAC = "rbac.authorization.k8s.io"
+_SPOT = "cloud.google.com/gke-spot"
+_NO_LIMIT = 1_000_000
+_LONGEST_VISIT = 3600
+_PATIENCE_WITH_A_NODE = 15
+"""In place of the 300 s for which a pod would wait for a node that Kubernetes has found silent."""
+
+
+def jobset(spec: Spec, allocation: str, count: int, agent: AgentConfig) -> Manifest:
+    """One Job to a slice. It has no failure policy, as no Job of it ever fails: only outlast restarts workers."""
+    home, section = Home.of(spec), spec.kubernetes
+    hosts, labels = section.hosts_per_slice, home.labels("worker") | {ALLOCATION_LABEL: allocation}
+    job = {
+        "parallelism": hosts,
+        "completions": hosts,
+        "completionMode": "Indexed",
+        "backoffLimitPerIndex": _NO_LIMIT,
+        "podReplacementPolicy": "TerminatingOrFailed",
+        "template": _merged(_worker(spec, labels, agent), json.loads(section.pod or "{}")),
+    }
+    queueing = {QUEUE_LABEL: section.queue, "kueue.x-k8s.io/priority-class": section.priority}
+    metadata = _metadata(home, home.jobset, labels | {key: value for key, value in queueing.items() if value})
+    if hosts > 1:
+        metadata["annotations"] = {"alpha.jobset.sigs.k8s.io/exclusive-topology": POOL_LABELS[0]}
+    return {
+        "apiVersion": JOBSETS.api,
+        "kind": "JobSet",
+        "metadata": metadata,
+        "spec": {
+            "suspend": section.queue is not None,
+            "replicatedJobs": [{"name": "w", "replicas": count // hosts, "template": {"spec": job}}],
+        },
+    }
+
+
+def controller(ticket: Ticket) -> Manifest:
+    home = ticket.home
+    secrets = [
+        {"name": name, "valueFrom": {"secretKeyRef": {"name": home.name_of("secrets"), "key": name}}}
+        for name in home.secrets
+    ]
+    env = [_document(pod.TICKET_VARIABLE, ticket), *_fields(), *secrets]
+    template = _small_pod(home, "controller", env)
+    template["spec"]["serviceAccountName"] = home.name_of("controller")
+    return _job(home, "controller", {"backoffLimit": _NO_LIMIT, "template": template})
+
+
+def visitor(home: Home) -> Manifest:
+    """A way to the volume while there is no controller. It has no rights, and removes itself."""
+    template = _small_pod(home, "visitor", [])
+    template["spec"]["automountServiceAccountToken"] = False
+    limits = {"backoffLimit": 0, "activeDeadlineSeconds": _LONGEST_VISIT, "ttlSecondsAfterFinished": 0}
+    return _job(home, "visitor", limits | {"template": template})
+
+
+def belongings(ticket: Ticket) -> list[Manifest]:
+    """What the controller needs. It puts the job's certificate into the Secret itself, so no manifest has the key."""
+    home = ticket.home
+    name, labels = home.name_of("controller"), home.labels("controller")
+    return [
+        {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": _metadata(home, name, labels)},
+        {
+            "apiVersion": f"{_RBAC}/v1",
+            "kind": "Role",
+            "metadata": _metadata(home, name, labels),
+            "rules": rules(ticket),
+        },
+        {
+            "apiVersion": f"{_RBAC}/v1",
+            "kind": "RoleBinding",
+            "metadata": _metadata(home, name, labels),
+            "roleRef": {"apiGroup": _RBAC, "kind": "Role", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": name}],
+        },
+        secret(home, home.name_of("identity")),
+    ]
+
+
+def secret(home: Home, name: str) -> Manifest:
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": _metadata(home, name, home.labels("controller"))}
+
+
+def rules(ticket: Ticket) -> list[Manifest]:
+    """By name wherever the name is known beforehand, which a pod's is not."""
+
+    def rule(group: str, resource: str, verbs: list[str], *names: str) -> Manifest:
+        return {"apiGroups": [group], "resources": [resource], "verbs": verbs} | (
+            {"resourceNames": list(names)} if names else {}
+        )
+
+    home = ticket.home
+    slices = range(home.pods // home.section.hosts_per_slice)
+    return [
+        rule(JOBSETS.group, "jobsets", ["get", "create", "patch", "delete"], home.jobset),
+        rule("batch", "jobs", ["delete"], *(f"{home.jobset}-w-{index}" for index in slices)),
+        rule("batch", "jobs", ["patch" if ticket.spec else "delete"], home.name_of("controller")),
+        rule("", "pods", ["list", "delete"]),
+        rule("", "secrets", ["patch"], home.name_of("identity")),
+        *[rule("kueue.x-k8s.io", "workloads", ["list"])] * bool(home.section.queue),
+    ]
+
+
+def owned(manifest: Manifest, home: Home, uid: str) -> Manifest:
+    """By the controller's Job, so that it cannot be left behind."""
+    owner = {"apiVersion": "batch/v1", "kind": "Job", "name": home.name_of("controller"), "uid": uid}
+    return manifest | {"metadata": manifest["metadata"] | {"ownerReferences": [owner]}}
+
+
+def as_yaml(*documents: Manifest) -> str:
+    from ruamel.yaml import YAML
+    from ruamel.yaml.scalarstring import walk_tree
+
+    # Kubernetes reads YAML 1.1, to which a bare `no` or `on` is no text.
+    yaml, text, copies = YAML(), io.StringIO(), json.loads(json.dumps(documents))
+    yaml.version, yaml.width = (1, 1), 1 << 20
+    walk_tree(copies)
+    yaml.dump_all(copies, text)
+    return "".join(line for line in text.getvalue().splitlines(keepends=True) if line not in ("%YAML 1.1\n", "...\n"))
+
+
+def _worker(spec: Spec, labels: dict[str, str], agent: AgentConfig) -> Manifest:
+    home, section = Home.of(spec), spec.kubernetes
+    template = _pod(home, "worker", labels, [_document(CONFIG_VARIABLE, agent), *_fields()])
+    body, container = template["spec"], template["spec"]["containers"][0]
+    # Pods on one node would fail together, which is what parity between them cannot survive.
+    apart = {"labelSelector": {"matchLabels": home.labels("worker")}, "topologyKey": "kubernetes.io/hostname"}
+    body["affinity"] = {"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [apart]}}
+    body["terminationGracePeriodSeconds"] = math.ceil(2 * spec.restart.stop_grace) + 5
+    body["automountServiceAccountToken"] = False
+    container["startupProbe"] = {"tcpSocket": {"port": AGENT_PORT}, "periodSeconds": 1, "failureThreshold": 600}
+    _mount(body, "identity", IDENTITY_FOLDER, {"secret": {"secretName": home.name_of("identity")}})
+    _mount(body, "memory", MEMORY, {"emptyDir": {"medium": "Memory"}})
+    if (scratch := spec.checkpoint.scratch) and not f"{scratch}/".startswith(f"{MEMORY}/"):
+        _mount(body, "scratch", scratch, {"emptyDir": {}})
+    resource, selector = _accelerator(spec)
+    if resource:
+        container["resources"] = {"limits": {resource: section.devices_per_node(spec.tasks_per_node)}}
+        body["tolerations"].append({"key": resource, "operator": "Exists", "effect": "NoSchedule"})
+    if spec.capacity.tier == "spot":
+        selector[_SPOT] = "true"
+        body["tolerations"].append({"key": _SPOT, "operator": "Exists", "effect": "NoSchedule"})
+    body |= {"nodeSelector": selector} if selector else {}
+    return template
+
+
+def _accelerator(spec: Spec) -> tuple[str | None, dict[str, str]]:
+    section, device = spec.kubernetes, spec.kubernetes.device
+    if section.is_tpu:
+        kind = {"accelerator": device, "topology": section.topology or ""}
+        return "google.com/tpu", {f"cloud.google.com/gke-tpu-{key}": value for key, value in kind.items()}
+    if not device or "/" in device:
+        return device or None, {}
+    return "nvidia.com/gpu", {} if device == "gpu" else {"cloud.google.com/gke-accelerator": device}
+
+
+def _small_pod(home: Home, component: Component, env: list[Manifest]) -> Manifest:
+    """Of the user's template it takes only what is needed to pull the image and to be the same user on the volume."""
+    template = _pod(home, component, home.labels(component), env)
+    body, container = template["spec"], template["spec"]["containers"][0]
+    container["resources"] = {"requests": {"cpu": "250m", "memory": "512Mi"}}
+    template["metadata"]["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+    lasting = {"weight": 100, "preference": {"matchExpressions": [{"key": _SPOT, "operator": "DoesNotExist"}]}}
+    body["affinity"] = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [lasting]}}
+    theirs = json.loads(home.section.pod or "{}").get("spec", {})
+    worker: Manifest = next((each for each in theirs.get("containers", ()) if each.get("name") == "worker"), {})
+    body |= {key: theirs[key] for key in ("imagePullSecrets", "securityContext") if key in theirs}
+    container |= {key: worker[key] for key in ("imagePullPolicy", "securityContext") if key in worker}
+    return template
+
+
+def _pod(home: Home, component: Component, labels: dict[str, str], env: list[Manifest]) -> Manifest:
+    container = {
+        "name": component,
+        "image": home.section.image,
+        "command": ["outlast", "_pod", component],
+        "env": env,
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+    tolerations = [
+        {"key": f"node.kubernetes.io/{trouble}", "operator": "Exists", "effect": "NoExecute"}
+        | {"tolerationSeconds": _PATIENCE_WITH_A_NODE}
+        for trouble in ("unreachable", "not-ready")
+    ]
+    body = {"restartPolicy": "Never", "containers": [container], "tolerations": tolerations}
+    _mount(body, "volume", home.section.mount, {"persistentVolumeClaim": {"claimName": home.section.claim}})
+    return {"metadata": {"labels": labels}, "spec": body}
+
+
+def _job(home: Home, component: Component, spec: Manifest) -> Manifest:
+    metadata = _metadata(home, home.name_of(component), home.labels(component))
+    return {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}
+
+
+def _metadata(home: Home, name: str, labels: dict[str, str]) -> Manifest:
+    namespace = home.section.namespace
+    return {"name": name} | ({"namespace": namespace} if namespace else {}) | {"labels": labels}
+
+
+def _mount(body: Manifest, name: str, path: str, source: Manifest) -> None:
+    body.setdefault("volumes", []).append({"name": f"outlast-{name}"} | source)
+    body["containers"][0].setdefault("volumeMounts", []).append({"name": f"outlast-{name}", "mountPath": path})
+
+
+def _fields() -> list[Manifest]:
+    return [{"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}} for name, path in pod.FIELDS.items()]
+
+
+def _document(variable: str, content: object) -> Manifest:
+    """With no `$`, as the kubelet would expand `$(NAME)` and `$$` in the user's command."""
+    return {"name": variable, "value": json.dumps(msgspec.to_builtins(content), indent=1).replace("$", "\\u0024")}
+
+
+def _merged(ours: Any, theirs: Any) -> Any:
+    """Mappings are merged and null removes a key. Lists are joined, where items of one `name` are merged."""
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        both = ours | {key: _merged(ours.get(key), value) for key, value in theirs.items()}
+        return {key: value for key, value in both.items() if value is not None}
+    if not isinstance(ours, list) or not isinstance(theirs, list):
+        return theirs
+    joined, places = list(ours), {each["name"]: place for place, each in enumerate(ours) if "name" in each}
+    for item in theirs:
+        if (place := places.get(str(item.get("name"))) if isinstance(item, dict) else None) is None:
+            joined.append(item)
+        else:
+            joined[place] = _merged(joined[place], item)
+    return joined

@@ -1,0 +1,31 @@
+"""A worker pod's first moments: it fills in what only the pod knows, and becomes the agent."""
+
+import os
+from pathlib import Path
+from typing import NoReturn
+
+import msgspec
+from msgspec.structs import replace
+
+from outlast import disk
+from outlast.backends import agents
+from outlast.backends.kubernetes import pod
+from outlast.wire.launch import SHIELD_VARIABLE, AgentConfig
+
+CONFIG_VARIABLE = "OUTLAST_AGENT"
+
+
+def become_the_agent() -> NoReturn:
+    """In the template, `scratch` and `announce` are folders that all pods have in common."""
+    here, template = pod.here(), msgspec.json.decode(os.environ.pop(CONFIG_VARIABLE), type=AgentConfig)
+    assert here
+    scratch, permit = Path(template.scratch, here.pod), Path(template.announce, here.pod)
+    disk.make_private_directory(scratch)
+    config = replace(template, node=here.pod, host=here.address, scratch=str(scratch), announce=str(permit))
+    read_end, write_end = os.pipe()
+    os.write(write_end, msgspec.json.encode(config))
+    os.close(write_end)
+    os.dup2(read_end, 0)
+    # Workers inherit this environment, and an outlast among them must not take itself for a pod's own.
+    env = {name: value for name, value in os.environ.items() if name not in pod.FIELDS}
+    os.execve(agents.COMMAND[0], agents.COMMAND, env | {SHIELD_VARIABLE: "1"})
