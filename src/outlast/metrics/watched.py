@@ -1,0 +1,161 @@
+"""The history of a JobSet or a node pool, of which `outlast watch` has seen only whether it was up, and where."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from outlast.journal import events as ev
+from outlast.journal.log import Entry
+from outlast.metrics.availability import Availability, Change, Figures
+from outlast.metrics.history import Activity, History, Turn
+from outlast.metrics.ledger import Ledger, Stretch
+from outlast.metrics.pool import Loss, Stay
+from outlast.metrics.runs import Run
+
+JOBSET, POOL = "jobset", "pool"
+"""What their journals have in place of a back end."""
+
+
+class Glimpsed(Availability):
+    """Unseen time is neither up nor down, and a period whose start or end was not seen gives no sample."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._last: ev.Sighted | None = None
+        self._unseen_since: float | None = None
+        self._in_doubt = self._missed_its_start = False
+
+    def lose_sight(self, time: float) -> None:
+        if self._unseen_since is None:
+            self.note("idle", time)
+            self._unseen_since = time
+
+    def see(self, sighting: ev.Sighted, change: Change, time: float) -> None:
+        last, self._last = self._last, sighting
+        was_unseen, gap = self._unseen_since is not None, time - (self._unseen_since or 0)
+        is_as_before = last is not None and (last.state, last.mark) == (sighting.state, sighting.mark)
+        if was_unseen and is_as_before:
+            self._stretch = (self._stretch or 0) + gap if change == "up" else self._stretch
+            self._outage = self._outage + gap if change == "down" and self._outage is not None else self._outage
+        elif was_unseen:
+            self._in_doubt, self._missed_its_start = True, self._missed_its_start or self._first_up is None
+        between, recoveries, was_in_outage = len(self._between), len(self._recoveries), self._is_in_outage
+        self.note(change, time)
+        if self._in_doubt:
+            del self._between[between:], self._recoveries[recoveries:]
+            self._in_doubt = was_unseen or self._is_in_outage == was_in_outage
+        self._unseen_since = None
+
+    @property
+    def _is_in_outage(self) -> bool:
+        return self._starting or self._outage is not None
+
+    def figures(self, now: float) -> Figures:
+        found = super().figures(now)
+        is_unknown = self._missed_its_start or (self._unseen_since is not None and self._first_up is None)
+        return replace(found, startup_s=None) if is_unknown else found
+
+
+class WatchedHistory(History):
+    def __init__(self, first: Entry) -> None:
+        super().__init__(first)
+        self.sighting = ev.Sighted("unknown")
+        self.availability = Glimpsed()
+        self.availability.note("created", first.time)
+        self.pools: dict[str, Glimpsed] = {}
+        """Those that a JobSet has been in, each from when it first was."""
+        self.placed: dict[str, Stay] = {}
+        self.unclear: set[int] = set()
+        """The runs after which some of the time until the next was not seen, or was no downtime."""
+
+    def add(self, entry: Entry) -> None:
+        event, time = entry.event, max(entry.time, self.latest)
+        match event:
+            case ev.Sighted(pool=str(pool)):
+                if pool not in self.pools:
+                    self.pools[pool] = Glimpsed()
+                    self.pools[pool].lose_sight(time)
+                self.pools[pool].see(event, _change(event, of_a_pool=True), time)
+            case ev.Sighted():
+                self._see(event, time)
+            case ev.JobEnding():
+                self.ending = event
+            case ev.JobEnded():
+                self.outcome = event.outcome
+                self.turns.append(Turn(time, "suspended"))
+        self.latest = time
+
+    @property
+    def needs_no_controller(self) -> bool:
+        return False
+
+    def _see(self, sighting: ev.Sighted, time: float) -> None:
+        was_unseen, self.sighting = self.sighting.state == "unknown", sighting
+        if sighting.state == "unknown":
+            for each in (self.availability, *self.pools.values()):
+                each.lose_sight(time)
+        else:
+            self.availability.see(sighting, _change(sighting, of_a_pool=self.spec.backend == POOL), time)
+        self._note_run(sighting, time, was_unseen=was_unseen)
+        for node in sighting.left:
+            self.placed.pop(node).end = time
+        for node, pool in sighting.arrived.items():
+            self.placed[node] = Stay(node, pool, time)
+            self.pool.stays.append(self.placed[node])
+        self._turn(time, self._activity())
+
+    def _note_run(self, sighting: ev.Sighted, time: float, *, was_unseen: bool) -> None:
+        run = self.runs[-1] if self.runs else None
+        if sighting.state == "up" and (not run or run.down is not None):
+            self.runs.append(Run(len(self.runs) + 1, (), None, (), time, time))
+        if not run or (sighting.state == "up" and run.down is None):
+            return
+        if run.down is None:
+            run.down, run.noticed, run.for_good = time, time, True
+        if was_unseen or (self.spec.backend, sighting.state) == (POOL, "suspended"):
+            self.unclear.add(run.attempt)
+        if sighting.cause:
+            run.for_good, run.cause, run.detail = False, sighting.cause, sighting.detail
+            run.suspects = (sighting.node,) if sighting.node else ()
+        if sighting.cause == "node_loss" and sighting.node:
+            self.pool.losses.append(Loss(sighting.node, time, sighting.cause, sighting.detail))
+
+    def _activity(self) -> Activity:
+        match self.sighting.state:
+            case "up":
+                return "productive"
+            case "starting":
+                return "recovering" if self.runs else "starting"
+            case "queued" | "provisioning" | "unknown":
+                return self.sighting.state
+        return "suspended"
+
+
+class WatchedLedger(Ledger):
+    """Nothing is known of the work that a restart takes back, so all uptime counts as productive."""
+
+    history: WatchedHistory
+
+    def stretches(self) -> Iterator[Stretch]:
+        turns = [*self.history.turns, Turn(self.known_until, "unknown")]
+        for (start, to), end in zip(turns, [*(turn.time for turn in turns[1:]), self.end], strict=True):
+            if end > start and isinstance(to, str):
+                yield Stretch(start, end, to)
+
+    def work_lost(self, run: Run, restart: object) -> float:
+        return 0.0
+
+
+def history_from(first: Entry) -> History:
+    is_watched = isinstance(first.event, ev.JobCreated) and first.event.spec.backend in (JOBSET, POOL)
+    return WatchedHistory(first) if is_watched else History(first)
+
+
+def _change(sighting: ev.Sighted, *, of_a_pool: bool) -> Change:
+    """A suspended JobSet is interrupted. A pool that was let go is not, until it is wanted again."""
+    match sighting.state:
+        case "up" | "failed" | "finished":
+            return sighting.state
+        case "deleted":
+            return "finished"
+    return "idle" if of_a_pool and sighting.state == "suspended" else "down"
