@@ -1,0 +1,135 @@
+"""A lab whose jobs run in a namespace of their own. Its pods cannot see the user's folder."""
+
+import os
+import secrets
+import shutil
+from contextlib import ExitStack, suppress
+
+from clusters.k8s.kubelet import IMAGE, Kubelet
+from clusters.k8s.operators import JobSetController, Kueue, is_true
+from clusters.k8s.plane import JOBSETS, Unanswered
+from clusters.machines import FarLab
+from lab import TESTS, require, until
+
+from outlast.control.status import status
+from outlast.journal import log
+from outlast.journal.directory import JobDirectory
+
+WATCH = str(TESTS.parent / "deploy" / "watch.yaml")
+SLOWLY = ("python", str(TESTS / "programs" / "slowly.py"))
+GPU = "nvidia.com/gpu"
+_KINDS = "jobsets,jobs,pods,secrets,serviceaccounts,roles,rolebindings"
+
+
+class KubernetesLab(FarLab):
+    def __init__(self, root, plane):
+        require(os.geteuid() == 0 and shutil.which("unshare"), "root, for the namespaces of pods,")
+        super().__init__(root)
+        self.plane, self.namespace, self.volume = plane, f"test-{secrets.token_hex(3)}", root / "volume"
+        self.core = f"/api/v1/namespaces/{self.namespace}"
+        self.jobsets = f"{JOBSETS}/namespaces/{self.namespace}/jobsets"
+        self.section = {"image": IMAGE, "volume": "shared", "namespace": self.namespace, "accelerator": "gpu"}
+        self.volumes = {"shared": self.volume}
+        self.volume.mkdir()
+        plane.call("POST", "/api/v1/namespaces", {"metadata": {"name": self.namespace}})
+        self._add_volume()
+        outside = ("KUBE", "OUTLAST_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+        self.env = {name: value for name, value in self.env.items() if not name.upper().startswith(outside)}
+        image = {name: self.env[name] for name in ("PATH", "PYTHONPATH", "LAB_MARK", "OMP_NUM_THREADS")}
+        self.env["KUBECONFIG"] = str(plane.kubeconfig)
+        self.kubelet = Kubelet(plane, self.namespace, root / "pods", image, self.volumes, [self.work])
+        self.kueue, self._controller = Kueue(plane, self.namespace), JobSetController(plane, self.namespace)
+        self.kubelet.add_node("system", "system")
+
+    def _add_volume(self):
+        terms = {"accessModes": ["ReadWriteMany"], "storageClassName": ""}
+        claim = {"namespace": self.namespace, "name": "shared"}
+        place = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(self.volume)}, "claimRef": claim}
+        volume = {"metadata": {"name": self.namespace}, "spec": terms | place}
+        self.plane.call("POST", "/api/v1/persistentvolumes", volume)
+        size = {"resources": {"requests": {"storage": "1Gi"}}}
+        self.plane.call("POST", f"{self.core}/persistentvolumeclaims", {"metadata": claim, "spec": terms | size})
+
+    def add_nodes(self, *names, pool="gpus", resource=GPU, labels=None):
+        for name in names:
+            self.kubelet.add_node(name, pool, resource, labels)
+
+    def job(self, command=(*SLOWLY, str(TESTS / "programs" / "ring.py")), *, checkpoint=None, kubernetes=None, **keys):
+        checkpoint = {"every": "5 steps", "scratch": None} | (checkpoint or {})
+        section = self.section | (kubernetes or {})
+        super().job(command, checkpoint=checkpoint, kubernetes=section, **keys | {"backend": "kubernetes"})
+
+    def directory(self, name="job"):
+        return JobDirectory(self.volume / ".outlast" / name)
+
+    def workdir(self, name="job"):
+        return self.volume / "outlast" / name
+
+    def on_the_volume(self, name="job"):
+        """For the methods that steer and check ring.py."""
+        other = object.__new__(FarLab)
+        other.work = self.workdir(name)
+        return other
+
+    def pods(self, component="worker"):
+        """By name, the node of each that is ready and staying."""
+        found = self.plane.items(f"{self.core}/pods", component and f"app.kubernetes.io/component={component}")
+        return {
+            pod["metadata"]["name"]: pod["spec"]["nodeName"]
+            for pod in found
+            if is_true(pod, "Ready") and "deletionTimestamp" not in pod["metadata"]
+        }
+
+    def kubectl(self, *words, stdin=""):
+        return self.plane.kubectl(f"--namespace={self.namespace}", *words, stdin=stdin)
+
+    def objects(self, labels="app.kubernetes.io/component!=visitor"):
+        return set(self.kubectl("get", _KINDS, f"--selector={labels}", "--output=name").split()) - {
+            "serviceaccount/default"
+        }
+
+    def watch(self, *options):
+        """`outlast watch`, with no more rights than its manifest gives it, once it sees."""
+        config = self.root / "watcher"
+        if not config.exists():
+            self.plane.kubectl(
+                "apply", "--validate=strict", "--selector=app.kubernetes.io/component=access", "-f", WATCH
+            )
+            config.write_text(self.plane.kubeconfig_of("outlast", "outlast-watch"))
+        command = self.start(
+            "watch", f"--namespace={self.namespace}", "--dir=history", *options, KUBECONFIG=str(config)
+        )
+        until(lambda: "Watching" in command.err or command.process.poll() is not None, "the watch to begin")
+        assert command.process.poll() is None, command.err
+        return command
+
+    def watched(self, name):
+        return JobDirectory(self.work / "history" / name)
+
+    def sees(self, name, state):
+        until(lambda: self.watched(name).exists() and status(self.watched(name))["state"] == state, f"{name} {state}")
+
+    def leaves_the_cluster(self):
+        until(lambda: not self.objects(), "the job's objects to be removed")
+
+    def close(self):
+        logs = {path: path.read_text() for path in self.root.glob("pods/*.log")}
+        with ExitStack() as stack:
+            stack.callback(super().close)
+            stack.callback(self._clear)
+            for loop in (self.kubelet, self.kueue, self._controller):
+                stack.callback(loop.close)
+            for path, text in logs.items():
+                print(f"==> {path.stem}\n{text[-3000:]}\n" * bool(text), end="")
+            for journal in [*self.volume.glob(".outlast/*/journal"), *self.work.glob("history/*/journal")]:
+                entries = [each for each in log.read(journal) if "CheckpointReached" not in str(each.event)]
+                print(*(f"{each.time % 1000:.1f} {str(each.event)[:220]}" for each in entries[-90:]), sep="\n")
+        assert not [text for text in logs.values() if "Traceback" in text]
+
+    def _clear(self):
+        with suppress(Unanswered):
+            self.plane.call("DELETE", self.jobsets)
+            self.plane.call(
+                "DELETE", f"/apis/batch/v1/namespaces/{self.namespace}/jobs", {"propagationPolicy": "Background"}
+            )
+            self.plane.call("DELETE", f"{self.core}/pods", {"gracePeriodSeconds": 0})

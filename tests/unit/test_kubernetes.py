@@ -1,0 +1,157 @@
+"""The `kubernetes` section, and the manifests that follow from it."""
+
+import json
+
+import msgspec
+import pytest
+from lab import needs
+from ruamel.yaml import YAML
+
+from outlast.backends.base import Request
+from outlast.backends.kubernetes import api
+from outlast.backends.kubernetes.pod import Ticket
+from outlast.cli.remote import as_planned
+from outlast.errors import UsageError
+from outlast.spec.kubernetes import object_name
+from outlast.spec.load import load
+
+TPU = {"accelerator": "tpu-v6e-slice", "topology": "4x4"}
+
+
+@pytest.fixture
+def spec_of(tmp_path):
+    def read(section=None, **keys):
+        section = {"image": "train:1", "volume": "data"} | (section or {})
+        job = {"name": "job", "command": "true", "backend": "kubernetes", "kubernetes": section} | keys
+        (tmp_path / "job.yaml").write_text(json.dumps(job))
+        return load(tmp_path / "job.yaml")
+
+    return read
+
+
+def jobset_of(spec):
+    jobset = as_planned(spec).manifest(Request("a", 1, spec.nodes + spec.spares))
+    (part,) = jobset["spec"]["replicatedJobs"]
+    return jobset, part, part["template"]["spec"]["template"]["spec"]
+
+
+def test_each_tpu_slice_is_a_job_on_a_pool_of_its_own(spec_of):
+    spec = spec_of(TPU | {"queue": "team", "priority": "low"}, nodes=8, capacity={"tier": "spot"})
+    jobset, part, pod = jobset_of(spec)
+    assert (part["replicas"], part["template"]["spec"]["parallelism"], jobset["spec"]["suspend"]) == (2, 4, True)
+    assert jobset["metadata"]["annotations"] == {
+        "alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"
+    }
+    assert [jobset["metadata"]["labels"][f"kueue.x-k8s.io/{key}"] for key in ("queue-name", "priority-class")] == [
+        "team",
+        "low",
+    ]
+    assert pod["containers"][0]["resources"] == {"limits": {"google.com/tpu": 4}}
+    assert pod["nodeSelector"] == {
+        "cloud.google.com/gke-tpu-accelerator": "tpu-v6e-slice",
+        "cloud.google.com/gke-tpu-topology": "4x4",
+        "cloud.google.com/gke-spot": "true",
+    }
+    assert {"name": "outlast-memory", "emptyDir": {"medium": "Memory"}} in pod["volumes"]
+    assert [spec_of(TPU | each).nodes for each in ({}, {"topology": "2x2"}, {"topology": "2x2x4"})] == [4, 1, 4]
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "limits", "selector"),
+    [
+        ("gpu", {"nvidia.com/gpu": 2}, None),
+        ("nvidia-l4:4", {"nvidia.com/gpu": 4}, {"cloud.google.com/gke-accelerator": "nvidia-l4"}),
+        ("amd.com/gpu:8", {"amd.com/gpu": 8}, None),
+    ],
+)
+def test_gpus_are_one_to_a_task_unless_counted(spec_of, accelerator, limits, selector):
+    _, part, pod = jobset_of(spec_of({"accelerator": accelerator}, nodes=2, spares=1, tasks_per_node=2))
+    assert (part["replicas"], pod["containers"][0]["resources"]["limits"], pod.get("nodeSelector")) == (
+        3,
+        limits,
+        selector,
+    )
+
+
+def test_a_pod_template_is_merged_in(spec_of, tmp_path):
+    (tmp_path / "pod.yaml").write_text(
+        "spec:\n  affinity: null\n  tolerations: [{key: mine, operator: Exists}]\n"
+        "  containers: [{name: worker, resources: {limits: {memory: 8Gi}}}, {name: sidecar, image: proxy}]\n"
+    )
+    _, _, pod = jobset_of(spec_of({"accelerator": "gpu", "pod": "pod.yaml"}))
+    worker, sidecar = pod["containers"]
+    assert worker["resources"] == {"limits": {"nvidia.com/gpu": 1, "memory": "8Gi"}}
+    assert (worker["image"], sidecar["image"], "affinity" in pod, len(pod["tolerations"])) == (
+        "train:1",
+        "proxy",
+        False,
+        4,
+    )
+
+
+def test_a_dry_run_keeps_the_users_text_and_names_rights_narrowly(spec_of):
+    command = "echo \"$(HOME)\" $$ 'a': #b\nkind: Pod\n---\n\u2028"
+    spec = spec_of({"namespace": "no", "queue": "123"}, name="a $(b)\u2028: c", command=command)
+    yaml = YAML(typ="safe", pure=True)
+    yaml.version = (1, 1)
+    found = {each["kind"]: each for each in yaml.load_all(as_planned(spec).render(Request("a", 1, 1)))}
+    assert list(found) == ["ServiceAccount", "Role", "RoleBinding", "Secret", "Job"]
+    assert {each["metadata"]["namespace"] for each in found.values()} == {"no"}
+    ticket = found["Job"]["spec"]["template"]["spec"]["containers"][0]["env"][0]["value"]
+    assert "$" not in ticket
+    assert msgspec.json.decode(ticket, type=Ticket).spec.command == command
+    assert [rule["resources"] for rule in found["Role"]["rules"] if "resourceNames" not in rule] == [
+        ["pods"],
+        ["workloads"],
+    ]
+
+
+def test_names_that_differ_stay_different():
+    names = [object_name(name) for name in ("my-job", "My job", "my_job", "1st", "\u00e9")]
+    assert (names[0], len(set(names))) == ("my-job", 5)
+    assert all(name[0].isalpha() and name.replace("-", "").isalnum() and name.isascii() for name in names)
+
+
+@pytest.mark.parametrize(
+    ("section", "keys", "words"),
+    [
+        ({}, {"name": "x" * 53}, "Shorten it by 2 characters"),
+        ({"image": None}, {}, "kubernetes.image is missing"),
+        ({"volume": "data:relative"}, {}, "CLAIM:PATH"),
+        ({"accelerator": "v5p-32"}, {}, "tpu-v5p-slice"),
+        ({"accelerator": "tpu-v6e-slice"}, {}, "needs kubernetes.topology"),
+        ({"topology": "4x4"}, {}, "is for TPUs"),
+        (TPU | {"topology": "3x3"}, {}, "cannot be made of hosts with 4 chips"),
+        (TPU, {"nodes": 6}, "a 4x4 slice has 4 hosts"),
+        (TPU, {"spares": 4}, "cannot stand in"),
+        ({"priority": "low"}, {}, "needs kubernetes.queue"),
+        ({"pod": "job.yaml"}, {}, "expected a pod template"),
+        ({}, {"checkpoint": {"durable": "/tmp/saved"}}, "would be lost with its pod"),
+        ({}, {"checkpoint": {"scratch": "/mnt/data/scratch"}}, "cannot be on the volume"),
+    ],
+)
+def test_mistakes_come_with_the_fix(spec_of, section, keys, words):
+    with pytest.raises(UsageError, match=words):
+        spec_of(section, **keys)
+
+
+def test_a_pods_own_account_is_used_only_where_there_is_no_kubeconfig(tmp_path, monkeypatch):
+    needs("lightkube")
+    for name in ("token", "namespace"):
+        (tmp_path / name).write_text("own")
+    monkeypatch.setattr(api, "SERVICE_ACCOUNT", tmp_path)
+    monkeypatch.setattr(
+        "os.environ", {"HOME": str(tmp_path), "KUBERNETES_SERVICE_HOST": "127.0.0.1", "KUBERNETES_SERVICE_PORT": "1"}
+    )
+    assert api._configuration(None)[0].cluster.server == "https://127.0.0.1:1"
+
+    cluster = {"name": "c", "cluster": {"server": "https://127.0.0.1:2"}}
+    (tmp_path / "first").write_text(json.dumps({"current-context": "x", "clusters": [cluster], "contexts": []}))
+    context = {"name": "x", "context": {"cluster": "c", "namespace": "mine"}}
+    (tmp_path / "second").write_text(json.dumps({"clusters": [], "contexts": [context]}))
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/first:{tmp_path}/second")
+    found, _ = api._configuration(None)
+    assert (found.cluster.server, found.namespace) == ("https://127.0.0.1:2", "mine")
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/none")
+    with pytest.raises(UsageError, match="there is no kubeconfig"):
+        api._configuration(None)

@@ -1,0 +1,89 @@
+"""What `outlast watch` makes of what it sees, and of what it does not."""
+
+import pytest
+
+from outlast.journal import events as ev
+from outlast.journal.log import Entry
+from outlast.metrics.report import report
+from outlast.metrics.watched import JOBSET, POOL, WatchedLedger, history_from
+from outlast.spec.model import Spec
+from outlast.watch.judge import Past, of_pool
+from outlast.watch.scene import Host
+
+UNSEEN = ev.Sighted("unknown")
+
+
+def up(mark="same"):
+    return ev.Sighted("up", mark)
+
+
+def down(state="provisioning", mark="same"):
+    return ev.Sighted(state, mark, cause="preemption")
+
+
+def report_of(story, now, kind=JOBSET):
+    history = history_from(Entry(1, 1, 0, ev.JobCreated("id", Spec("", "name", "", backend=kind))))
+    for time, sighting in story.items():
+        history.add(Entry(1, 1, time, sighting))
+    found = report(WatchedLedger(history, now, now))
+    assert sum(found.time_s.values()) == found.wall_s
+    return found
+
+
+def test_the_articles_job_takes_8_minutes_to_recover_and_its_pool_3():
+    story = {
+        0: ev.Sighted("provisioning"),
+        120: up(),
+        180: down("suspended"),
+        480: ev.Sighted("provisioning"),
+        660: up(),
+    }
+    job, pool = report_of(story, 700), report_of(story, 700, POOL)
+    assert (job.startup_s, job.mtbi_s, job.mttr_s, job.uptime_s, job.time_s["suspended"]) == (120, 60, 480, 100, 300)
+    assert (pool.mttr_s, pool.interruptions) == (180, 1)
+
+
+@pytest.mark.parametrize(
+    ("story", "between", "recoveries", "uptime"),
+    [
+        ({20: UNSEEN, 30: up(), 50: down(), 55: up(), 70: down()}, [40, 15], [5], 45),
+        ({20: UNSEEN, 30: up("other"), 50: down(), 55: up(), 70: down()}, [15], [5], 45),
+        ({20: UNSEEN, 30: down(), 55: up(), 70: down()}, [15], [], 25),
+        ({20: down(), 25: UNSEEN, 30: up(), 50: down(), 55: up()}, [10], [5], 75),
+        ({20: down(), 25: UNSEEN, 30: down(), 50: up()}, [10], [30], 60),
+    ],
+    ids=["nothing changed", "other pods", "went down unseen", "came up unseen", "still down"],
+)
+def test_a_period_is_a_sample_only_if_both_its_ends_are_known(story, between, recoveries, uptime):
+    found = report_of({0: ev.Sighted("starting"), 10: up()} | story, 100)
+    assert (found.times_between_interruptions_s, found.times_to_recover_s) == (between, recoveries)
+    assert (found.startup_s, found.uptime_s) == (10, uptime)
+
+
+def test_what_was_up_when_first_seen_has_no_startup_and_no_first_sample():
+    found = report_of({0: UNSEEN, 60: up(), 90: down(), 95: up()}, 100)
+    assert (found.startup_s, found.mtbi_s, found.mttr_s, found.goodput) == (None, None, 5, 0.875)
+
+
+READY = Host("uid", "p", is_ready=True, is_new=False, is_leaving=False, ready_since="")
+SILENT = READY._replace(is_ready=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "hosts", "wanted", "state", "cause"),
+    [
+        ("up", {"a": READY, "b": SILENT}, 0, "provisioning", "node_loss"),
+        ("up", {"a": READY}, 2, "provisioning", "node_loss"),
+        ("up", {"a": READY}, 0, "up", None),
+        ("up", {"a": READY, "b": SILENT._replace(is_leaving=True)}, 0, "up", None),
+        ("up", {"a": READY, "b": READY, "c": SILENT._replace(is_new=True)}, 0, "up", None),
+        ("up", {"a": READY, "b": READY}, 2, "up", None),
+        ("up", {}, 0, "suspended", None),
+        ("suspended", {}, 2, "provisioning", "no_capacity"),
+        ("provisioning", {"a": READY, "b": SILENT._replace(is_new=True)}, 0, "provisioning", None),
+    ],
+    ids=["silent", "taken", "shrunk", "shrinking", "growing", "full", "at zero", "wanted", "coming"],
+)
+def test_a_pool_is_interrupted_by_losses_and_not_by_scaling(before, hosts, wanted, state, cause):
+    verdict = of_pool(hosts, wanted, Past(before, {"a": "p", "b": "p"}))
+    assert (verdict.state, verdict.blame and verdict.blame.cause) == (state, cause)
