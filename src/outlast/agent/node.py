@@ -1,8 +1,10 @@
 """The agent: it listens, obeys the newest controller, and reports."""
 
 import asyncio
+import errno
 import os
 import secrets
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -57,7 +59,7 @@ class Node:
         server = await asyncio.start_server(
             self._serve,
             self._config.host,
-            0,
+            self._config.port,
             ssl=tls.context(Path(self._config.identity), server=True),
             ssl_handshake_timeout=_HANDSHAKE_PATIENCE,
             backlog=1024,
@@ -77,7 +79,9 @@ class Node:
             # Checked before every report, so that a worker's trouble with a dead disk is never its own fault.
             if not _still_there(self._shelf.sealed, scratch):
                 return f"the scratch folder {self._shelf.root} is gone"
-            if not self._control.connected and not announce.exists():
+            # Across a partition a connection seems to be there for many minutes.
+            unheard = not self._control.connected or time.monotonic() > self._control.heard_at + 4 * self._control.beat
+            if unheard and not _can_be_opened(announce):
                 return "the job directory is gone"
             self._advance(relocated(self._control.received, self._config.moved))
             self._control.send(self._report)
@@ -192,6 +196,15 @@ class Node:
         finally:
             self._leaving.set()
             self._wake.set()
+
+
+def _can_be_opened(path: Path) -> bool:
+    """Unlike a look at its attributes, this makes NFS ask the server."""
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        return error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ESTALE)
+    return True
 
 
 def _still_there(path: Path, descriptor: int) -> bool:

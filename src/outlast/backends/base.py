@@ -70,12 +70,28 @@ class Notice(Struct, frozen=True):
     deadline: float | None = None
 
 
+class Recall(Struct, frozen=True):
+    """Some machines are about to be taken away, and the allocation goes on with others."""
+
+    nodes: tuple[str, ...]
+    cause: Ending
+    detail: str
+    deadline: float | None = None
+    by_queue: bool = False
+    """The job has lost its turn, and gets no machines until it has another."""
+
+
 class Machine(Struct, frozen=True):
     name: str
     health: Literal["starting", "up", "stalled", "gone"]
     """`gone` is a promise that nothing of the job runs there. `stalled`: it is known not to be answering."""
     domain: str
     address: Address | None = None
+    host: str = ""
+    """What it runs on, where that has a name of its own, as a pod's node has."""
+    pool: str = ""
+    why: str = ""
+    """Of one that is gone."""
 
 
 class Allocation(Struct, frozen=True):
@@ -102,6 +118,7 @@ class Allocation(Struct, frozen=True):
     notice: Notice | None = None
     doubt: str | None = None
     """Why the scheduler could not be asked. The rest is what was last known."""
+    recalls: tuple[Recall, ...] = ()
 
 
 class Steering(NamedTuple):
@@ -123,6 +140,8 @@ class Backend(ABC):
     """Whether an allocation can be amended: excluded machines are then ended, and others added up to `count`."""
     queues = False
     """Whether a scheduler holds requests and runs the controller, so that none need wait outside."""
+    recalls = False
+    """Whether a signal to an agent means that its machine is being recalled."""
 
     @abstractmethod
     def remarks(self) -> list[str]:

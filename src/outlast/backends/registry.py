@@ -19,6 +19,10 @@ def backend_for(site: Site) -> Backend:
         from outlast.backends.ssh.backend import SshBackend
 
         return SshBackend(site)
+    if site.spec.backend == "kubernetes":
+        from outlast.backends.kubernetes.backend import KubernetesBackend
+
+        return KubernetesBackend(site)
     from outlast.backends.local import LocalBackend
 
     return LocalBackend(site)

@@ -113,7 +113,7 @@ class Provider:
         self._wake.set()
 
     def note_alarms(self, alarms: tuple[int, ...]) -> None:
-        if alarms != self._alarms and self._backend.queues:
+        if alarms != self._alarms and (self._backend.queues or self._backend.recalls):
             self._alarms = alarms
             self.look_now()
 
@@ -171,4 +171,5 @@ def observe(agents: Agents, provider: Provider, backend: Backend) -> Observation
         provider.scratch_discarded,
         backend.queues,
         provider.up_to_date,
+        backend.recalls,
     )

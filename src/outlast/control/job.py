@@ -13,9 +13,10 @@ from msgspec import Struct
 from outlast import __version__, disk
 from outlast.backends.base import Backend, Residence, Site
 from outlast.backends.batch import stays
+from outlast.backends.kubernetes import pod
 from outlast.backends.registry import backend_for
 from outlast.control.state import State, apply
-from outlast.errors import JobHeldError
+from outlast.errors import JobHeldError, UsageError
 from outlast.journal import log
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import ControllerStarted, Event
@@ -75,13 +76,20 @@ def backend_of(directory: JobDirectory, job_id: str, spec: Spec, residence: Resi
     return backend_for(Site(job_id, spec, *paths, residence))
 
 
+def _is_over(stay: str) -> bool | None:
+    return pod.is_over(stay) if stay.startswith("kubernetes ") else stays.is_over(stay)
+
+
 class HeldJob:
     """The right to write a job's journal, until the `with` block ends."""
 
     def __init__(self, directory: JobDirectory, audience: Audience) -> None:
         self.directory, self.audience = directory, audience
+        if directory.is_watched():
+            raise UsageError(f"{directory.handle} is only watched, and outlast does not run it. Use kubectl.")
         try:
-            self.lease = Lease.acquire(directory.lease, audience.say, stay=stays.current(), is_over=stays.is_over)
+            stay = stays.current() or pod.stay()
+            self.lease = Lease.acquire(directory.lease, audience.say, stay=stay, is_over=_is_over)
         except JobHeldError as error:
             raise JobHeldError(
                 f"{error}. Watch it with `outlast status {directory.handle}`, or stop it with `outlast suspend`."

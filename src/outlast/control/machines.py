@@ -88,6 +88,8 @@ def _give_back(state: State, seen: Observation, holding: Holding, now: float) ->
         return [ev.AllocationAbandoned(name, unfenced)] * (unfenced or (hopeless and not seen.elastic))
     if state.ending:
         can_salvage = policy.needs_salvage(state) and seen.seat == "here" and not (too_few or holding.outdated or stop)
+        # Scratch goes with a recalled machine, so new ones are not worth waiting for.
+        can_salvage &= bool(state.nodes) or not seen.recalls
         return [] if can_salvage else [ev.AllocationAbandoned(name)]
     used_up = holding.used_up or too_few or stop is not None
     if used_up and allocation and not allocation.renewable:
@@ -196,7 +198,7 @@ def _losses(
     def trouble(name: str, machine: Machine | None) -> str | None:
         report = seen.report(name)
         if allocation and (not machine or machine.health == "gone"):
-            return "the agent has ended"
+            return (machine and machine.why) or "the agent has ended"
         if report and name in state.nodes and report.boot != state.nodes[name].boot:
             return "restarted"
         stalled = machine is not None and machine.health == "stalled"
@@ -228,8 +230,10 @@ def _lose(state: State, seen: Observation, names: list[str], cause: Cause, detai
 def _arrivals(state: State, seen: Observation, holding: Holding, allocation: Allocation | None) -> list[Event]:
     excluded = set(holding.lost)
     return [
-        ev.NodeJoined(machine.name, report.boot, machine.address, machine.domain, report.pid, report.scratch)
-        for machine in (allocation.machines if allocation else ())
-        if machine.name not in state.nodes and machine.name not in excluded and machine.address
-        if (report := seen.report(machine.name))
+        ev.NodeJoined(
+            each.name, report.boot, each.address, each.domain, report.pid, report.scratch, each.host, each.pool
+        )
+        for each in (allocation.machines if allocation else ())
+        if each.name not in state.nodes and each.name not in excluded and each.address
+        if (report := seen.report(each.name))
     ]

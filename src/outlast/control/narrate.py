@@ -67,7 +67,9 @@ def narrate(event: Event) -> str:
         case ev.AllocationReleased():
             return f"Gave back {event.name}."
         case ev.NodeJoined():
-            return f"{event.name} is up."
+            return f"{event.name} is up{event.host and f' on {event.host}'}."
+        case ev.NodesRecalled():
+            return f"About to lose {listing(list(event.names))}: {event.detail}."
         case ev.NodesLost():
             return f"Lost {listing(list(event.names))}: {event.detail}."
         case ev.AttemptPlanned():
@@ -92,6 +94,8 @@ def narrate(event: Event) -> str:
             return f"Step {event.checkpoint.step} is {event.level} ({format_size(event.size)})."
         case ev.CheckpointPassedOver():
             return f"Passing over the checkpoint at step {event.checkpoint.step}: {event.reason}."
+        case ev.Sighted():
+            return _sighting(event)
         case ev.WarningRaised():
             return f"Warning: {event.message}."
         case ev.WarningCleared():
@@ -99,6 +103,16 @@ def narrate(event: Event) -> str:
                 "durable": "Durable storage works again.",
                 "unaware": "The command saves checkpoints after all.",
             }.get(event.topic, f"The warning about {event.topic} no longer holds.")
+
+
+def _sighting(event: ev.Sighted) -> str:
+    state = {"unknown": "out of sight", "provisioning": "short of nodes"}.get(event.state, event.state)
+    if event.pool:
+        return f"Pool {event.pool} is {'scaled to zero' if state == 'suspended' else state}."
+    moves = [
+        f" {verb} {listing(list(nodes))}." for verb, nodes in (("Left", event.left), ("Now on", event.arrived)) if nodes
+    ]
+    return f"{state.capitalize()}{event.detail and f': {event.detail}'}.{''.join(moves)}"
 
 
 def _ending(event: ev.JobEnding) -> str:

@@ -41,6 +41,8 @@ class Holding(Struct):
     abandoned: bool = False
     used_up: bool = False
     lost: list[str] = field(default_factory=list)
+    recalled: dict[str, ev.NodesRecalled] = field(default_factory=dict)
+    """Since the latest attempt was planned."""
 
 
 class Attempt(Struct):
@@ -206,6 +208,8 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
             state.custodians.add(event.name)
             state.lost_nodes.pop(event.name, None)
             state.former_nodes = tuple(name for name in state.former_nodes if name != event.name)
+        case ev.NodesRecalled() if holding:
+            holding.recalled |= dict.fromkeys(event.names, event)
         case ev.NodesLost() if holding:
             holding.lost += event.names
             if holding.state in ("PROVISIONING", "ACTIVE") and not holding.abandoned:
@@ -218,7 +222,7 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
             for name in list(state.lost_nodes)[:-_REMEMBERED_LOSSES]:
                 del state.lost_nodes[name]
             if not state.attempt:
-                state.interruptions += 1
+                state.interruptions += not holding.recalled.keys() >= set(event.names)
                 state.flush_tried = True
             elif members := tuple(name for name in event.names if name in workers):
                 state.attempt.losses.append(replace(event, names=members))
@@ -232,7 +236,7 @@ def _apply_to_attempt(state: State, event: Event, time: float) -> None:
             state.serial, state.placement = event.serial, event.nodes
             state.flush_tried |= event.salvage
             if state.holding:
-                state.holding.used = True
+                state.holding.used, state.holding.recalled = True, {}
         case ev.AttemptLaunched() if attempt:
             attempt.launch, attempt.phase, attempt.phase_since = event, Phase.RUN, time
             state.attempts = event.attempt
@@ -248,7 +252,8 @@ def _apply_to_attempt(state: State, event: Event, time: float) -> None:
                 attempt.stop, attempt.stop_since = event, time
             state.flush_tried |= event.phase == Phase.CLOSE and attempt.phase == Phase.FLUSH and not event.cause
             attempt.phase, attempt.phase_since = event.phase, time
-            if event.cause in ("time_limit", "preemption", "maintenance") and state.holding:
+            recalled = state.holding and state.holding.recalled.keys() & set(attempt.plan.nodes)
+            if event.cause in ("time_limit", "preemption", "maintenance") and state.holding and not recalled:
                 state.holding.outdated = state.holding.used_up = True
         case ev.AttemptEnded() if attempt:
             state.attempt = None
@@ -277,7 +282,8 @@ def _count(state: State, attempt: Attempt, end: ev.AttemptEnded, time: float) ->
     if attempt.running_since is not None:
         state.uptime += max(0.0, end.last_alive - attempt.running_since)
     if end.cause in MACHINE_FAULTS:
-        state.interruptions += 1
+        recalls = state.holding.recalled.values() if state.holding else ()
+        state.interruptions += not any(each.by_queue for each in recalls)
         state.total_interruptions += end.cause != "time_limit"
     if attempt.launch:
         state.last_end, state.last_end_at, state.step = end, time, end.step or state.step

@@ -5,6 +5,7 @@ from typing import Any
 
 from outlast.backends.base import Allocation
 from outlast.control import job as jobs
+from outlast.control import watched
 from outlast.control.job import Live
 from outlast.control.state import Mark, State
 from outlast.errors import RefusedError
@@ -26,6 +27,8 @@ def phase_of(state: State) -> str:
         return "recovering"
     if attempt and attempt.running_since is not None:
         return "running"
+    if holding and holding.recalled and holding.state == "WAITING_FOR_RESOURCES":
+        return "waiting"
     if state.downtime and state.downtime.cause in faults:
         return "recovering"
     if state.ending and state.attempts:
@@ -36,6 +39,8 @@ def phase_of(state: State) -> str:
 
 
 def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
+    if directory.is_watched():
+        return watched.status(directory)
     # The holder first: one that is gone by now has also written all that it ever will.
     holder, alive = lease.holder(directory.lease) or (None, False)
     state, live = jobs.read(directory)

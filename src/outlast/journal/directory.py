@@ -62,12 +62,24 @@ class JobDirectory:
         return self.path / "last-start.json"
 
     @property
+    def forwarding(self) -> Path:
+        """For a job whose own directory is on a cluster's volume, this says where, and is all that is here."""
+        return self.path / "cluster.json"
+
+    @property
     def handle(self) -> str:
         """What to type for this job."""
         return shlex.quote(self.path.name if self.path.parent == Path.cwd() / HOME else str(self.path))
 
     def exists(self) -> bool:
         return self.path.is_dir() and any(name.endswith(".jsonl") for name in disk.names_in(self.journal))
+
+    def is_elsewhere(self) -> bool:
+        return self.path.is_dir() and self.forwarding.exists()
+
+    def is_watched(self) -> bool:
+        """Whether it is one of those that `outlast watch` writes, under one lease for all."""
+        return self.lease.is_symlink()
 
     def vault(self, location: str, spec: Spec) -> str:
         """A URL takes along its cloud's variables from the job's env: an endpoint given there is meant for it."""
@@ -81,6 +93,8 @@ class JobDirectory:
 
     def require_own(self) -> None:
         """A folder with other things in it would have them written over, or moved by `--fresh`."""
+        if self.is_elsewhere():
+            raise UsageError(f"{self.handle} is a job on a Kubernetes cluster. Choose another --name or --dir.")
         if self.path.exists() and not self.lease.is_dir() and not self.exists():
             if not self.path.is_dir():
                 raise UsageError(f"{self.path} is a file, so it cannot be the job directory")
@@ -100,9 +114,9 @@ class JobDirectory:
         return target
 
 
-def jobs_in(folder: Path) -> list[JobDirectory]:
+def jobs_in(folder: Path, *, anywhere: bool = False) -> list[JobDirectory]:
     candidates = (JobDirectory(folder / name) for name in disk.names_in(folder))
-    return [job for job in candidates if job.exists()]
+    return [job for job in candidates if job.exists() or (anywhere and job.is_elsewhere())]
 
 
 def jobs_at(folder: Path) -> list[JobDirectory]:
@@ -113,12 +127,18 @@ def jobs_at(folder: Path) -> list[JobDirectory]:
 
 def find(job: str | None) -> JobDirectory:
     """From a name or a directory; with neither, the only job here."""
+    if (found := find_anywhere(job)).is_elsewhere():
+        raise UsageError(f"{found.handle} is on a Kubernetes cluster, and this works only where its volume is mounted")
+    return found
+
+
+def find_anywhere(job: str | None) -> JobDirectory:
     home = Path.cwd() / HOME
     if job is not None:
         for path in (home / job, Path(job).absolute()):
-            if JobDirectory(path).exists():
+            if JobDirectory(path).exists() or JobDirectory(path).is_elsewhere():
                 return JobDirectory(path)
-    here = jobs_in(home)
+    here = jobs_in(home, anywhere=True)
     if job is None and (len(here) == 1 or JobDirectory(Path.cwd()).exists()):
         return here[0] if len(here) == 1 else JobDirectory(Path.cwd())
     names = ", ".join(each.path.name for each in here)

@@ -29,6 +29,7 @@ MACHINE_FAULTS: tuple[Cause, ...] = ("node_loss", "preemption", "maintenance", "
 
 Outcome = Literal["finished", "failed", "suspended", "cancelled"]
 Wish = Literal["suspend", "cancel", "checkpoint"]
+Sight = Literal["queued", "suspended", "provisioning", "starting", "up", "finished", "failed", "deleted", "unknown"]
 
 
 def _snake_case(name: str) -> str:
@@ -122,6 +123,20 @@ class NodeJoined(_Event, frozen=True):
     domain: str
     agent_pid: int
     scratch: str
+    host: str = ""
+    """What it runs on, where that has a name of its own, as a pod's node has."""
+    pool: str = ""
+
+
+class NodesRecalled(_Event, frozen=True):
+    """They are about to be taken away, and the allocation goes on with others."""
+
+    names: tuple[str, ...]
+    cause: Literal["node_loss", "preemption", "maintenance", "time_limit", "user", "no_capacity"]
+    detail: str
+    deadline: float | None
+    by_queue: bool
+    """The job has lost its turn, and gets no machines until it has another."""
 
 
 class NodesLost(_Event, frozen=True):
@@ -217,6 +232,23 @@ class WarningCleared(_Event, frozen=True):
     topic: str
 
 
+class Sighted(_Event, frozen=True, omit_defaults=True):
+    """What `outlast watch` has seen of a JobSet or a node pool. It holds until the next."""
+
+    state: Sight
+    mark: str = ""
+    """If this is the same after a time out of sight, nothing has happened in it."""
+    arrived: dict[str, str] = {}
+    """By node, its pool."""
+    left: tuple[str, ...] = ()
+    cause: Cause | None = None
+    """Of an interruption that begins here, or that turns out to have had another."""
+    detail: str = ""
+    node: str | None = None
+    pool: str | None = None
+    """In a JobSet's journal: this is about that pool."""
+
+
 Event = (
     JobCreated
     | SettingsChanged
@@ -230,6 +262,7 @@ Event = (
     | AllocationAbandoned
     | AllocationReleased
     | NodeJoined
+    | NodesRecalled
     | NodesLost
     | AttemptPlanned
     | AttemptLaunched
@@ -242,4 +275,5 @@ Event = (
     | CheckpointPassedOver
     | WarningRaised
     | WarningCleared
+    | Sighted
 )

@@ -29,6 +29,8 @@ class AgentConfig(Struct, frozen=True):
     """Gets the id of a protected checkpoint, so that its loss is noticed even if no controller saw it."""
     moved: dict[str, str] = {}
     """Where this node keeps its copy of each of the controller's folders, if they share no file system."""
+    port: int = 0
+    """Any, unless the agent has an address all to itself."""
 
 
 def default_scratch() -> Path:
