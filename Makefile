@@ -22,6 +22,7 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/python benchmarks/supervision.py
 	.venv/bin/python benchmarks/metrics.py
+	.venv/bin/python benchmarks/watch.py
 	.venv/bin/python benchmarks/store.py
 	.venv/bin/python benchmarks/lammps.py
 	.venv/bin/python benchmarks/goodput.py

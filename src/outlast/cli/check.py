@@ -138,6 +138,8 @@ def _assess(arguments: JobArguments, state: State | None, survey: Survey | None)
 def _start(arguments: JobArguments, state: State | None) -> str:
     if arguments.start_from:
         return f"from step {arguments.start_from}"
+    if arguments.spec.backend == "kubernetes" and not arguments.fresh:
+        return "from its newest checkpoint if the volume has the job, and else from zero"
     if state and state.outcome in ("finished", "cancelled"):
         return f"not at all: the job is {state.outcome}"
     newest = state.newest("local") if state else None

@@ -13,7 +13,7 @@ from outlast import disk
 from outlast.backends.base import Request, Residence
 from outlast.backends.batch import stays
 from outlast.backends.registry import SCHEDULERS
-from outlast.cli import following, residence, simulation
+from outlast.cli import cluster, following, residence, simulation
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
 from outlast.cli.options import JobArguments, job_command
@@ -38,6 +38,8 @@ from outlast.units import plural
 def run(arguments: JobArguments) -> int:
     """Run a job until it is done. The same line again resumes it."""
     directory, repeatable = arguments.directory, not arguments.fresh and arguments.start_from is None
+    if arguments.spec.backend == "kubernetes":
+        return cluster.start(arguments, foreground=True)
     if stays.is_in(arguments.spec.backend):
         return _in_their_script(directory, lambda console: _take(arguments, console))
     with Console(directory) as console:
@@ -52,6 +54,8 @@ def run(arguments: JobArguments) -> int:
 def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
     """Start a job and leave it to run on its own."""
     spec, directory = arguments.spec, arguments.directory
+    if spec.backend == "kubernetes":
+        return cluster.dry_run(arguments, as_json=as_json) if dry_run else cluster.start(arguments, as_json=as_json)
     if dry_run:
         request = Request("outlast-JOB-1", 1, spec.nodes + spec.spares, window=spec.capacity.window(time.time()))
         rendered = jobs.backend_of(directory, "JOB-ID", spec).render(request)
@@ -72,6 +76,7 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
 @click.command("resume")
 @click.argument("names", nargs=-1, metavar="[JOB]...")
 @click.option("--foreground", is_flag=True, help="Stay with the job until it ends, as `run` does.")
+@cluster.forwarded
 def resume(names: tuple[str, ...], foreground: bool) -> int:
     """Carry on with suspended, failed or unattended jobs."""
     worst = 0

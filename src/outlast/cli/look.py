@@ -6,6 +6,7 @@ from typing import Any
 import click
 import msgspec
 
+from outlast.cli import cluster
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.control import status as statuses
 from outlast.control.narrate import narrate
@@ -28,6 +29,7 @@ def list_jobs(folders: tuple[Path, ...], as_json: bool) -> None:
                 found.append((directory, statuses.status(directory, peeking=False)))
             except JournalError as error:
                 say(str(error))
+        found += cluster.statuses(folder)
     if as_json:
         print_json({"jobs": [job for _, job in found]})
         return
@@ -48,6 +50,7 @@ def list_jobs(folders: tuple[Path, ...], as_json: bool) -> None:
 @click.command("status")
 @click.argument("name", required=False, metavar="[JOB]")
 @json_option
+@cluster.forwarded
 def status(name: str | None, as_json: bool) -> None:
     """Show a job's state, checkpoints and nodes."""
     directory = directories.find(name)
@@ -86,6 +89,7 @@ def status(name: str | None, as_json: bool) -> None:
 @click.command("events")
 @click.argument("name", required=False, metavar="[JOB]")
 @json_option
+@cluster.forwarded
 def events(name: str | None, as_json: bool) -> None:
     """Show everything that has happened to a job."""
     entries = log.read(directories.find(name).journal)

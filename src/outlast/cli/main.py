@@ -27,9 +27,11 @@ _MODULES = {
     "report": "report",
     "dashboard": "dashboard",
     "plan": "plan",
+    "watch": "watch",
     "example": "starters",
     "schema": "starters",
     "_control": "launch",
+    "_pod": "pod",
 }
 
 

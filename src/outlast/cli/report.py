@@ -8,6 +8,7 @@ from typing import Any
 import click
 import msgspec
 
+from outlast.cli import cluster
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.cli.writing import write_output
 from outlast.errors import UsageError, printable
@@ -18,6 +19,7 @@ from outlast.metrics.observed import ledger_of
 from outlast.metrics.report import Incident, Report
 from outlast.metrics.trace.report import Fleet, TraceReport, trace_report
 from outlast.metrics.trace.subjects import read_trace
+from outlast.metrics.watched import POOL
 from outlast.units import format_duration, format_local_time, listing, parse_time, plural
 
 _MOST_ROWS = 10
@@ -30,6 +32,7 @@ _BAR = 40
 @click.option("--trace", type=Path, metavar="CSV", help="Report on a trace: time, kind, name and event.")
 @click.option("--on", "place", metavar="NODE", help="List the jobs here that ran on this node or pool, and when.")
 @json_option
+@cluster.forwarded
 def report(name: str | None, html: Path | None, trace: Path | None, place: str | None, as_json: bool) -> None:
     """Show where a job's time went, and what interrupted it."""
     # A long history is millions of objects and no cycles, so looking for them is only a cost.
@@ -69,7 +72,8 @@ def _write_page(path: Path, name: str | None, trace: Path | None) -> Report:
 
 def _report_place(place: str, name: str | None, *, as_json: bool) -> None:
     here = [directories.find(name)] if name else directories.jobs_in(Path.cwd() / directories.HOME)
-    found = [reports.report(ledger_of(directory)) for directory in here or [directories.find(None)]]
+    ledgers = map(ledger_of, here or [directories.find(None)])
+    found = [reports.report(ledger) for ledger in ledgers if ledger.history.spec.backend != POOL]
     stays = [(job.name, stay) for job in found for stay in job.assignments if place in (stay.node, stay.pool)]
     stays.sort(key=lambda each: each[1].start)
     if as_json:

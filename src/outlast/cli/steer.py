@@ -4,6 +4,7 @@ import time
 
 import click
 
+from outlast.cli import cluster
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
 from outlast.control import job as jobs
@@ -19,6 +20,7 @@ from outlast.processes import is_frozen
 
 @click.command("suspend")
 @click.argument("names", nargs=-1, metavar="[JOB]...")
+@cluster.forwarded
 def suspend(names: tuple[str, ...]) -> None:
     """Save jobs and give their machines back."""
     _end_all(names, "suspend")
@@ -26,6 +28,7 @@ def suspend(names: tuple[str, ...]) -> None:
 
 @click.command("cancel")
 @click.argument("names", nargs=-1, metavar="[JOB]...")
+@cluster.forwarded
 def cancel(names: tuple[str, ...]) -> None:
     """End jobs for good. Logs and durable checkpoints stay."""
     _end_all(names, "cancel")

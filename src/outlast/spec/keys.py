@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
-from outlast.spec import hostlists
+from outlast.spec import hostlists, kubernetes
 from outlast.spec.document import Value, pairs_of
 from outlast.spec.model import Every, Moment
 from outlast.spec.programs import APPS
@@ -56,6 +56,10 @@ def optional(reader: Reader, unset: object = None) -> Reader:
         return unset if isinstance(value.content, str) and _word(value) in _UNSET else reader(value)
 
     return read
+
+
+def of_text(reader: Callable[[str], object]) -> Reader:
+    return lambda value: reader(text(value))
 
 
 class choice:
@@ -268,7 +272,7 @@ KEYS: dict[str, Reader] = {
     "sync": optional(words, ()),
     "outputs": optional(words, ()),
     "app": choice("auto", "generic", *APPS),
-    "backend": choice("auto", "local", "slurm", "lsf", "ssh"),
+    "backend": choice("auto", "local", "slurm", "lsf", "ssh", "kubernetes", k8s="kubernetes"),
     "nodes": count(1),
     "spares": count(0),
     "tasks_per_node": count(1, 4096),
@@ -310,5 +314,14 @@ KEYS: dict[str, Reader] = {
     "ssh.options": optional(options, ()),
     "ssh.python": optional(label),
     "ssh.directory": label,
+    "kubernetes.image": of_text(kubernetes.image),
+    "kubernetes.volume": of_text(kubernetes.volume),
+    "kubernetes.namespace": optional(of_text(kubernetes.name_of("namespace"))),
+    "kubernetes.context": optional(label),
+    "kubernetes.queue": optional(of_text(kubernetes.name_of("queue"))),
+    "kubernetes.priority": optional(of_text(kubernetes.name_of("priority class"))),
+    "kubernetes.accelerator": optional(of_text(kubernetes.accelerator)),
+    "kubernetes.topology": optional(of_text(kubernetes.topology)),
+    "kubernetes.pod": optional(path),
 }
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

@@ -12,7 +12,7 @@ import msgspec
 
 from outlast.errors import UsageError
 from outlast.format.identity import MOST_RANKS
-from outlast.spec import commands, document, keys, programs
+from outlast.spec import commands, document, keys, kubernetes, programs
 from outlast.spec.document import Pair, Value
 from outlast.spec.model import Spec, fingerprint
 from outlast.spec.surroundings import surroundings
@@ -169,6 +169,12 @@ class _Settings:
         spares, hosts = values.get("spares") or 0, values.get("ssh.hosts", ())
         if here and here.backend == values["backend"] and "nodes" not in values:
             values["nodes"] = max(1, len(here.nodes) - spares)
+        for key, message in kubernetes.complete(values) if values["backend"] == "kubernetes" else ():
+            self._complain(key, message)
+        for key in ("sync", "outputs") if values["backend"] in ("ssh", "kubernetes") else ():
+            for pattern in map(PurePath, values.get(key) or ()):
+                if pattern.is_absolute() or ".." in pattern.parts or any("**" in p != "**" for p in pattern.parts):
+                    self._complain(key, f"expected paths or globs within workdir, such as out/*.npy, not {pattern}")
         if values["backend"] != "ssh" or hosts is None:
             return
         wanted = (values.setdefault("nodes", max(1, len(hosts) - spares)) or 1) + spares
@@ -176,10 +182,6 @@ class _Settings:
             self._complain("backend", "ssh needs a list of machines in ssh.hosts")
         elif len(hosts) < wanted:
             self._complain("ssh.hosts", f"lists {len(hosts)}, and nodes and spares come to {wanted}")
-        for key in ("sync", "outputs"):
-            for pattern in map(PurePath, values.get(key) or ()):
-                if pattern.is_absolute() or ".." in pattern.parts or any("**" in p != "**" for p in pattern.parts):
-                    self._complain(key, f"expected paths or globs within workdir, such as out/*.npy, not {pattern}")
         # The hosts cannot see the job directory.
         if values.get("checkpoint.durable", "auto") == "auto":
             values["checkpoint.durable"] = "none"
@@ -196,7 +198,7 @@ class _Settings:
         every = self.values.get("checkpoint.every")
         if self.values.get("checkpoint.signal") and every and every.kind == "steps":
             self._complain("checkpoint.every", "a signal can only be sent by the clock: give a duration, or auto")
-        if not Path(self.values["workdir"] or ".").is_dir():
+        if not Path(self.values["workdir"] or ".").is_dir() and not kubernetes.has_the_workdir(self.values):
             self._complain("workdir", f"no such folder: {self.values['workdir']}")
 
     def _complain(self, key: str, message: str) -> None:

@@ -9,6 +9,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from outlast.spec import programs
+from outlast.spec.kubernetes import Kubernetes
 from outlast.spec.receivers import Receiver
 from outlast.units import format_duration, plural
 
@@ -112,6 +113,7 @@ class Spec(Struct, frozen=True):
     slurm: Slurm = Slurm()
     lsf: Lsf = Lsf()
     ssh: Ssh = Ssh()
+    kubernetes: Kubernetes = Kubernetes()
     notify: tuple[Receiver, ...] = ()
     inputs: dict[str, str] = field(default_factory=dict)
     """No key of the job file: digests of a simulation's input files, where they can be told before it runs."""

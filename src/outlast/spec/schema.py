@@ -59,6 +59,15 @@ _ABOUT = {
     "ssh.options": "Options for ssh.",
     "ssh.python": "The hosts' Python for outlast itself.",
     "ssh.directory": "Where outlast keeps its files on the hosts.",
+    "kubernetes.image": "An image with outlast in it.",
+    "kubernetes.volume": "A PersistentVolumeClaim that all pods can write to: CLAIM or CLAIM:PATH.",
+    "kubernetes.namespace": "By default, the kubeconfig's.",
+    "kubernetes.context": "Of the kubeconfig. By default, the current one.",
+    "kubernetes.queue": "Kueue's LocalQueue.",
+    "kubernetes.priority": "Kueue's WorkloadPriorityClass.",
+    "kubernetes.accelerator": "KIND or KIND:COUNT, such as gpu:8, nvidia-h100-80gb, amd.com/gpu or tpu-v6e-slice.",
+    "kubernetes.topology": "Of one TPU slice, such as 4x4.",
+    "kubernetes.pod": "A YAML file that is merged into the workers' pod template.",
 }
 
 
