@@ -116,11 +116,13 @@ class History:
             case ev.AllocationRequested():
                 self.pool.requested(event, time)
             case ev.AllocationChanged():
-                self.pool.changed(event)
+                self.pool.changed(event, time)
+            case ev.NodesRecalled():
+                self.pool.recalled(event)
             case ev.AllocationAbandoned():
                 self.pool.let_go(self._last_sign(time) if self._run else time, wanted=not self.ending)
             case ev.NodeJoined():
-                self.pool.joined(event.name, self.spec.nodes, time)
+                self.pool.joined(event, self.spec.nodes, time)
                 self._gap = self._gap if self._run else None
             case ev.NodesLost():
                 self.pool.lost(event, self._last_sign(min(event.last_seen, time)), self.spec.nodes, time)
@@ -142,7 +144,11 @@ class History:
                 run.first_step = Sample(time, event.step)
             case ev.NodesLost() if run and (members := tuple(set(event.names).intersection(run.nodes))):
                 run.lost = min(run.lost, event.last_seen)
-                run.suspects = tuple(sorted((*run.suspects, *members))) if self.pool.held else run.suspects
+                hosts = {*run.suspects, *map(self.pool.host_of, members)}
+                run.suspects = tuple(sorted(hosts)) if self.pool.held else run.suspects
+            case ev.NodesRecalled() if run and not event.by_queue:
+                hosts = {*run.suspects, *map(self.pool.host_of, set(event.names).intersection(run.nodes))}
+                run.suspects = tuple(sorted(hosts))
             case ev.AttemptStopping() if run and run.down is None:
                 run.orderly = event.phase in (Phase.SAVE, Phase.FLUSH) or event.cause == "user"
                 run.detail = event.detail
@@ -156,7 +162,7 @@ class History:
     def _end(self, run: Run, end: ev.AttemptEnded, time: float) -> None:
         run.cause, run.detail, run.rank, run.last_step = end.cause, end.detail, end.rank, end.step
         if end.cause in ev.OWN_FAULTS:
-            run.suspects = (end.node,) if end.node else ()
+            run.suspects = (self.pool.host_of(end.node),) if end.node else ()
         elif end.cause not in ev.MACHINE_FAULTS or end.cause == "time_limit":
             run.suspects = ()
         # A controller that was there has noticed an exit within milliseconds, and on one clock.

@@ -6,12 +6,16 @@ from outlast.journal import lease, log
 from outlast.journal.directory import JobDirectory
 from outlast.metrics.history import History
 from outlast.metrics.ledger import Ledger
+from outlast.metrics.watched import WatchedHistory, WatchedLedger, history_from
 
 
 def ledger_of(directory: JobDirectory, history: History | None = None) -> Ledger:
-    history = history or History.of(log.read(directory.journal))
-    now = time.time()
-    return Ledger(history, now, None if history.outcome else _watched_until(directory, now))
+    if not history:
+        history = history_from(next(entries := log.read(directory.journal)))
+        for entry in entries:
+            history.add(entry)
+    now, kind = time.time(), WatchedLedger if isinstance(history, WatchedHistory) else Ledger
+    return kind(history, now, None if history.outcome else _watched_until(directory, now))
 
 
 def _watched_until(directory: JobDirectory, now: float) -> float:

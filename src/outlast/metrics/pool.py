@@ -27,7 +27,7 @@ class Loss(Struct, frozen=True):
 
 class Pool:
     def __init__(self, name: str) -> None:
-        self.name = name
+        self.name = self._backend = name
         self.availability = Availability()
         self.stays: list[Stay] = []
         self.losses: list[Loss] = []
@@ -36,6 +36,10 @@ class Pool:
         self.asked = False
         self._allocation: str | None = None
         self._live: set[str] = set()
+        self._hosts: dict[str, tuple[str, str]] = {}
+        """Where a node is a pod: what it runs on, and the pool of that."""
+        self._out_of_turn = False
+        """The queue has taken the machines back, so none are wanted until it admits the job again."""
         self._in_use: dict[str, Stay] = {}
 
     @property
@@ -43,13 +47,23 @@ class Pool:
         """What is lost once it is being given back was not taken from the job."""
         return self._allocation is not None
 
+    def host_of(self, node: str) -> str:
+        return self._hosts[node][0] if node in self._hosts else node
+
     def requested(self, event: ev.AllocationRequested, time: float) -> None:
         if event.name != self._allocation:
             self.availability.note("down" if self.asked else "created", time)
             self._allocation, self.waiting, self.asked = event.name, "queued", True
+            self._out_of_turn = False
             self._live.clear()
 
-    def changed(self, event: ev.AllocationChanged) -> None:
+    def recalled(self, event: ev.NodesRecalled) -> None:
+        self._out_of_turn |= event.by_queue
+
+    def changed(self, event: ev.AllocationChanged, time: float) -> None:
+        if self._out_of_turn and event.state != "WAITING_FOR_RESOURCES":
+            self._out_of_turn = False
+            self.availability.note("down", time)
         if event.state == "WAITING_FOR_RESOURCES":
             self.waiting = "queued"
         elif event.state == "PROVISIONING" and self.waiting:
@@ -57,8 +71,12 @@ class Pool:
         elif event.state == "ACTIVE":
             self.waiting = None
 
-    def joined(self, node: str, needed: int, time: float) -> None:
-        self._live.add(node)
+    def joined(self, event: ev.NodeJoined, needed: int, time: float) -> None:
+        self._live.add(event.name)
+        if event.host:
+            self._hosts[event.name] = event.host, event.pool
+            pools = {self._hosts[node][1] for node in self._live if node in self._hosts}
+            self.name = event.pool if event.pool and len(pools) == 1 else self._backend
         self._come_up(needed, time)
 
     def lost(self, event: ev.NodesLost, last_seen: float, needed: int, time: float) -> None:
@@ -66,11 +84,13 @@ class Pool:
         self._live.difference_update(event.names)
         for node in event.names:
             self._leave(node, last_seen)
-        if self.held:
+        if self._out_of_turn:
+            self.availability.note("idle", last_seen)
+        elif self.held:
             self.availability.note("down", last_seen)
             self._come_up(needed, time)
             if event.cause != "time_limit":
-                self.losses += [Loss(node, last_seen, event.cause, event.detail) for node in event.names]
+                self.losses += [Loss(self.host_of(node), last_seen, event.cause, event.detail) for node in event.names]
 
     def let_go(self, time: float, *, wanted: bool) -> None:
         """`wanted` says that other machines are to take their place."""
@@ -84,7 +104,7 @@ class Pool:
             self._leave(node, time)
         for node in nodes:
             if node not in self._in_use:
-                self._in_use[node] = Stay(node, self.name, time)
+                self._in_use[node] = Stay(self.host_of(node), self._hosts.get(node, ("", ""))[1] or self.name, time)
                 self.stays.append(self._in_use[node])
 
     def _leave(self, node: str, time: float) -> None:

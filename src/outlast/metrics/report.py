@@ -11,6 +11,7 @@ from outlast.metrics.availability import Availability, Figures, seconds
 from outlast.metrics.history import Activity
 from outlast.metrics.ledger import Ledger
 from outlast.metrics.runs import Run
+from outlast.metrics.watched import WatchedLedger
 from outlast.units import format_time
 from outlast.wire.control import Source
 
@@ -29,7 +30,7 @@ class Incident(Struct, frozen=True):
     rank: int | None
     noticed_after_s: float
     recovery_s: float | None
-    lost_work_s: float
+    lost_work_s: float | None
     lost_steps: int | None
     restored_step: int | None
     restored_from: Source | Literal["nothing"] | None
@@ -69,7 +70,7 @@ def report(ledger: Ledger) -> Report:
     history, totals = ledger.history, ledger.totals()
     pool, wall = history.pool, ledger.end - history.created
     found = list(_incidents(ledger))
-    return Report(
+    made = Report(
         **structs.asdict(_availability(ledger)),
         name=history.spec.name,
         outcome=history.outcome,
@@ -88,6 +89,7 @@ def report(ledger: Ledger) -> Report:
             for stay in pool.stays
         ],
     )
+    return _as_watched(made, ledger) if isinstance(ledger, WatchedLedger) else made
 
 
 def blame_for(cause: Cause) -> Blame:
@@ -100,6 +102,23 @@ def ranked(troubles: list[Trouble]) -> list[Trouble]:
     for trouble in troubles:
         trouble.cost_s = seconds(trouble.cost_s)
     return sorted(troubles, key=lambda each: (-each.cost_s, -each.losses, each.node))
+
+
+def _as_watched(made: Report, ledger: WatchedLedger) -> Report:
+    """Less what cannot be seen from outside."""
+    history, totals = ledger.history, made.time_s or {}
+    seen = made.wall_s - totals["unknown"]
+    unknown = dict.fromkeys(("lost_work_s", "restored_step", "restored_from"))
+    return structs.replace(
+        made,
+        **structs.asdict(history.availability.figures(ledger.known_until)),
+        goodput=round(min(1.0, totals["productive"] / seen), 6) if seen > 0 else None,
+        pools={name: pool.figures(ledger.known_until) for name, pool in history.pools.items()},
+        incidents=[
+            structs.replace(each, **unknown, recovery_s=None if each.attempt in history.unclear else each.recovery_s)
+            for each in made.incidents
+        ],
+    )
 
 
 def _availability(ledger: Ledger) -> Figures:
@@ -150,7 +169,7 @@ def _worst_nodes(ledger: Ledger, incidents: list[tuple[Run, Incident]]) -> list[
         assert run.down is not None
         # Once the job has ended, the wait is for a person and no longer the node's doing.
         downtime = incident.recovery_s if run.given_up is None else run.given_up - run.down
-        cost = incident.lost_work_s + (ledger.end - run.down if downtime is None else downtime)
+        cost = (incident.lost_work_s or 0) + (ledger.end - run.down if downtime is None else downtime)
         for node in run.suspects:
             trouble = troubles.setdefault(node, Trouble(node))
             trouble.errors += run.cause in OWN_FAULTS

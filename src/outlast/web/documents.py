@@ -9,6 +9,7 @@ from outlast.journal.directory import JobDirectory
 from outlast.journal.events import OWN_FAULTS
 from outlast.metrics.ledger import Ledger
 from outlast.metrics.runs import Run
+from outlast.metrics.watched import POOL
 from outlast.web.fleet import Unreadable, View
 
 _Item = TypeVar("_Item")
@@ -23,8 +24,9 @@ def fleet_document(views: list[View], unreadable: list[Unreadable]) -> dict[str,
         {key: view.status[key] for key in _OF_STATUS}
         | {
             "key": view.key,
+            "is_pool": view.status["backend"] == POOL,
             "protected": view.status["checkpoint"]["protected"],
-            "nodes": view.ledger.history.spec.nodes,
+            "nodes": len(view.status["nodes"]) if view.status["backend"] == POOL else view.ledger.history.spec.nodes,
             "wall_s": view.report.wall_s,
             "time_s": view.report.time_s,
             "goodput": view.report.goodput,
@@ -45,14 +47,15 @@ def nodes_document(views: list[View]) -> dict[str, Any]:
         blank = {"node": name, "pool": pool, "losses": 0, "errors": 0, "cost_s": 0, "stays": []}
         return nodes.setdefault((pool, name), blank)
 
-    for view in views:
+    for view in (each for each in views if each.status["backend"] != POOL):
         pool = view.ledger.history.pool
+        pools = {stay.node: stay.pool for stay in pool.stays}
         for stay in pool.stays:
             visit = {"key": view.key, "job": view.report.name, "from": stay.start, "to": stay.end}
             node(stay.pool, stay.node)["stays"].append(visit)
         for trouble in view.report.worst_nodes:
             for figure in ("losses", "errors", "cost_s"):
-                node(pool.name, trouble.node)[figure] += getattr(trouble, figure)
+                node(pools.get(trouble.node, pool.name), trouble.node)[figure] += getattr(trouble, figure)
     for each in nodes.values():
         each["stays"] = sorted(each["stays"], key=lambda stay: -stay["from"])[:_STAYS_OF_A_NODE]
     return {"nodes": sorted(nodes.values(), key=lambda each: (-each["cost_s"], -each["losses"], each["node"]))}

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from outlast.backends.registry import SCHEDULERS
+from outlast.control import watched
 from outlast.control.status import status
 from outlast.errors import JournalError, explain, printable
 from outlast.journal import log
@@ -19,6 +20,7 @@ from outlast.metrics.history import History
 from outlast.metrics.ledger import Ledger
 from outlast.metrics.observed import ledger_of
 from outlast.metrics.report import Report, report
+from outlast.metrics.watched import WatchedHistory, history_from
 
 _RECENT_EVENTS = 20
 _SCHEDULERS_REST = 30.0
@@ -62,7 +64,7 @@ class Watched:
     def look(self) -> View:
         for entry in self._follower.news():
             if isinstance(entry.event, JobCreated) or not self._history:
-                self._history = History(entry)
+                self._history = history_from(entry)
                 self._events.clear()
             else:
                 self._history.add(entry)
@@ -78,6 +80,8 @@ class Watched:
         return self._last
 
     def _status(self, *, on_cluster: bool) -> dict[str, Any]:
+        if isinstance(self._history, WatchedHistory):
+            return watched.status(self.directory, self._history) | {"directory": printable(str(self.directory.path))}
         if self._last and on_cluster and time.monotonic() < self._asked_at + _SCHEDULERS_REST:
             return self._last.status
         self._asked_at = time.monotonic()

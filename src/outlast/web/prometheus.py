@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 from outlast.journal.events import Cause
 from outlast.metrics.availability import Figures
 from outlast.metrics.report import blame_for
+from outlast.metrics.watched import JOBSET, POOL
 from outlast.units import parse_time
 from outlast.web.fleet import Unreadable, View
 
@@ -49,6 +50,7 @@ _FAMILIES = {
     "job_interruptions": ("counter", "Interruptions, by their cause and who is to blame."),
     "job_assigned_node": ("gauge", "1 while the job is placed on the node, and 0 once it has left."),
     "job_assigned_pool": ("gauge", "1 while the job is placed in the pool, and 0 once it has left."),
+    "pool_up": ("gauge", "1 while all nodes of a watched pool are ready."),
     "node_losses": ("counter", "Times that the job has lost the node."),
     "node_cost_seconds": ("gauge", "The job's downtime and lost work that began on the node."),
     **{
@@ -71,6 +73,9 @@ def exposition(views: list[View], unreadable: list[Unreadable]) -> bytes:
     for view in views:
         # Prometheus keeps the label `job` for itself, and names are unique only within a folder.
         labels = {"job_name": view.status["name"], "directory": view.status["directory"]}
+        if view.status["backend"] == POOL:
+            _add_pool(samples, view)
+            continue
         _add_status(samples, view, labels)
         _add_lifecycle(samples, view, labels)
         _add_nodes(samples, view, labels)
@@ -119,7 +124,7 @@ def _add_status(samples: _Samples, view: View, labels: dict[str, str]) -> None:
         samples.add("job_checkpoint_timestamp_seconds", labels | {"level": level}, reached)
     up = next((run.up for run in view.ledger.runs[-1:] if run.down is None), None)
     at_risk = max(0, view.ledger.known_until - max(up, times.get("protected", up))) if up else 0
-    samples.add("job_unprotected_work_seconds", labels, at_risk)
+    samples.add("job_unprotected_work_seconds", labels, None if status["backend"] == JOBSET else at_risk)
 
 
 def _add_lifecycle(samples: _Samples, view: View, labels: dict[str, str]) -> None:
@@ -136,14 +141,24 @@ def _add_lifecycle(samples: _Samples, view: View, labels: dict[str, str]) -> Non
         samples.add_figures("pool", labels | {"pool": pool}, figures, figures.times_between_interruptions_s)
 
 
+def _add_pool(samples: _Samples, view: View) -> None:
+    """One that `outlast watch` follows, and that is no job's."""
+    labels = {"directory": view.status["directory"], "pool": view.status["name"].removeprefix("pool_")}
+    state = view.status["state"]
+    samples.add("pool_up", labels, None if state == "unknown" else state == "running")
+    samples.add_figures("pool", labels, view.report, view.report.times_between_interruptions_s)
+
+
 def _add_nodes(samples: _Samples, view: View, labels: dict[str, str]) -> None:
     pool = view.ledger.history.pool
     placed = {stay.node: stay.end is None for stay in pool.stays}
+    pools = {stay.node: stay.pool for stay in pool.stays}
     troubles = {trouble.node: trouble for trouble in view.report.worst_nodes}
-    if placed:
-        samples.add("job_assigned_pool", labels | {"pool": pool.name}, any(placed.values()))
+    occupied = {pools[node] for node, is_placed in placed.items() if is_placed}
+    for name in dict.fromkeys(pools.values()):
+        samples.add("job_assigned_pool", labels | {"pool": name}, name in occupied)
     for node in placed | troubles:
-        place, trouble = labels | {"pool": pool.name, "node": node}, troubles.get(node)
+        place, trouble = labels | {"pool": pools.get(node, pool.name), "node": node}, troubles.get(node)
         samples.add("job_assigned_node", place, placed.get(node))
         # Zero from the start, or the first loss would be no increase.
         samples.add("node_losses", place, trouble.losses if trouble else 0, "_total")

@@ -30,7 +30,19 @@ _HEADERS = {
 
 
 def serve(fleet: Fleet, listener: socket.socket) -> None:
-    config = uvicorn.Config(application(fleet), log_level="error", lifespan="off", timeout_graceful_shutdown=2)
+    _run(application(fleet), listener)
+
+
+def serve_metrics(fleet: Fleet, listener: socket.socket) -> None:
+    """Those alone, and under any host name, for a Prometheus on another machine."""
+    _run(
+        Starlette(routes=[each for each in application(fleet).routes if getattr(each, "path", "") == "/metrics"]),
+        listener,
+    )
+
+
+def _run(app: Starlette, listener: socket.socket) -> None:
+    config = uvicorn.Config(app, log_level="error", lifespan="off", timeout_graceful_shutdown=2)
     uvicorn.Server(config).run([listener])
 
 

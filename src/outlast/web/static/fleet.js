@@ -28,7 +28,8 @@ function fleetTiles(jobs) {
   const inState = (...states) => jobs.filter((job) => states.includes(job.state) && !job.unattended).length;
   const nodeSeconds = (part) => sum(jobs.map((job) => part(job) * job.nodes));
   const unattended = jobs.filter((job) => job.unattended).length;
-  const goodput = nodeSeconds((job) => job.time_s.productive) / nodeSeconds((job) => job.wall_s);
+  const seen = (job) => job.wall_s - job.time_s.unknown;
+  const goodput = nodeSeconds((job) => job.goodput * seen(job)) / nodeSeconds(seen);
   return tiles(
     ["Running", count(inState("running")), `of ${plural(jobs.length, "job")}`],
     ["On their way", count(inState("recovering", "starting", "provisioning", "waiting")), `${inState("recovering")} recovering`],
@@ -38,7 +39,9 @@ function fleetTiles(jobs) {
   );
 }
 
-export function jobsPage({ jobs, unreadable }) {
+export function jobsPage({ jobs: all, unreadable }) {
+  const jobs = all.filter((job) => !job.is_pool);
+  const pools = filtered(all.filter((job) => job.is_pool), (pool) => [pool.name, pool.state]);
   const urgency = (job) => (job.unattended ? -1 : URGENCY.indexOf(job.state));
   const rows = filtered(jobs, (job) => [job.name, job.state, job.directory]);
   rows.sort((a, b) => urgency(a) - urgency(b) || b.created.localeCompare(a.created));
@@ -56,12 +59,15 @@ export function jobsPage({ jobs, unreadable }) {
     ["MTBI", (job) => duration(job.mtbi_s), "number"],
     ["MTTR", (job) => duration(job.mttr_s), "number"],
   ];
+  const ofPools = columns.filter(([title]) => !["Job", "Step", "Protected", "Goodput"].includes(title));
+  const poolColumns = [["Pool", (pool) => jobLink(pool.key, pool.name.slice("pool_".length), pool.directory)], ...ofPools];
   const none = jobs.length ? empty("No job matches.") : empty("There is no job here yet. Start one with ", html("code", {}, "outlast run"), ".");
   return [
     heading("Jobs", "Name, state or folder"),
     unreadable.map((reason) => notice("failed", reason)),
     jobs.length > 0 && fleetTiles(jobs),
     card(plural(rows.length, "job"), rows.length > 0 && legend(ACTIVITIES), rows.length ? table("jobs", columns, rows, MOST_ROWS) : none),
+    pools.length > 0 && card(plural(pools.length, "node pool"), null, table("pools", poolColumns, pools, MOST_ROWS)),
   ];
 }
 
