@@ -1,0 +1,1 @@
+"""A cloud's warnings that this machine is about to go."""

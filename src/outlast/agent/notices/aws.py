@@ -1,0 +1,40 @@
+"""EC2's spot interruption notices and rebalance recommendations, over IMDSv2."""
+
+from functools import cache
+
+import msgspec
+from msgspec import Struct
+
+from outlast.agent.notices.feeds import LINK_LOCAL, Answer, Feed, ask
+from outlast.units import parse_time
+from outlast.wire.notices import NodeNotice, Urgency
+
+
+class _Action(Struct):
+    action: str
+    time: str
+
+
+def feeds(endpoint: str | None) -> list[Feed]:
+    base = f"{endpoint or LINK_LOCAL}/latest"
+
+    @cache
+    def token() -> str:
+        return ask(f"{base}/api/token", {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}, "PUT").require_ok()
+
+    def get(key: str) -> Answer:
+        answer = ask(f"{base}/meta-data/{key}", {"X-aws-ec2-metadata-token": token()})
+        if answer.status == 401:
+            token.cache_clear()
+            answer = ask(f"{base}/meta-data/{key}", {"X-aws-ec2-metadata-token": token()})
+        return answer
+
+    def read() -> NodeNotice | None:
+        if (answer := get("spot/instance-action")).status != 404:
+            found = msgspec.json.decode(answer.require_ok(), type=_Action)
+            return NodeNotice("preemption", f"AWS is about to {found.action} it", Urgency.NOW, parse_time(found.time))
+        if get("events/recommendations/rebalance").status == 200:
+            return NodeNotice("preemption", "AWS says that it may soon be interrupted", Urgency.SOON)
+        return None
+
+    return [Feed(read, 2)]

@@ -1,0 +1,52 @@
+"""Azure's Scheduled Events. None is ever acknowledged, as that would start it early for every machine that it lists."""
+
+from email.utils import parsedate_to_datetime
+from functools import cache
+
+import msgspec
+from msgspec import Struct
+
+from outlast.agent.notices.feeds import LINK_LOCAL, Feed, ask, timed
+from outlast.wire.notices import NodeNotice, gravest
+
+_HEADERS = {"Metadata": "true"}
+_FIRST_ANSWER = 150.0
+"""The first call turns the feed on, and may take two minutes."""
+_VERBS = {"Preempt": "preempt", "Terminate": "delete", "Redeploy": "redeploy", "Reboot": "reboot"}
+"""A Freeze keeps memory, and is over in seconds."""
+
+
+class _Event(Struct, rename="pascal"):
+    event_type: str
+    resources: list[str] = []
+    event_status: str = "Scheduled"
+    not_before: str = ""
+
+
+class _Document(Struct, rename="pascal"):
+    events: list[_Event] = []
+
+
+def feeds(endpoint: str | None) -> list[Feed]:
+    base = f"{endpoint or LINK_LOCAL}/metadata"
+
+    @cache
+    def own_name() -> str:
+        return ask(f"{base}/instance/compute/name?api-version=2021-02-01&format=text", _HEADERS).require_ok().lower()
+
+    def read() -> NodeNotice | None:
+        name = own_name()
+        text = ask(f"{base}/scheduledevents?api-version=2020-07-01", _HEADERS, patience=_FIRST_ANSWER).require_ok()
+        events = msgspec.json.decode(text, type=_Document).events
+        # Events for the machine's neighbours come too.
+        ours = (each for each in events if name in map(str.lower, each.resources))
+        return gravest(_notice(each) for each in ours if each.event_type in _VERBS)
+
+    return [Feed(read, 1)]
+
+
+def _notice(event: _Event) -> NodeNotice:
+    is_ahead = event.event_status == "Scheduled" and event.not_before
+    deadline = parsedate_to_datetime(event.not_before).timestamp() if is_ahead else None
+    detail = f"Azure is about to {_VERBS[event.event_type]} it"
+    return timed("preemption" if event.event_type in ("Preempt", "Terminate") else "maintenance", detail, deadline)

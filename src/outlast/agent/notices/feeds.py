@@ -1,0 +1,52 @@
+"""What the clouds' feeds have in common."""
+
+import time
+from collections.abc import Callable, Mapping
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from typing import Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from outlast.wire.notices import NodeNotice, Urgency
+
+LINK_LOCAL = "http://169.254.169.254"
+_PATIENCE = 5.0
+_LAST_MINUTE = 60.0
+_LARGEST_ANSWER = 1 << 20
+
+
+class Feed(NamedTuple):
+    read: Callable[[], NodeNotice | None]
+    """Raises OSError or ValueError when it cannot tell."""
+    pause: float
+
+
+class Answer(NamedTuple):
+    status: int
+    text: str
+    etag: str
+
+    def require_ok(self) -> str:
+        if self.status != 200:
+            raise ValueError(f"it answered with status {self.status}")
+        return self.text
+
+
+def ask(url: str, headers: Mapping[str, str], method: str = "GET", patience: float = _PATIENCE) -> Answer:
+    """Never by way of a proxy, which would answer for another machine."""
+    parts = urlsplit(url)
+    connection = (HTTPSConnection if parts.scheme == "https" else HTTPConnection)(parts.netloc, timeout=patience)
+    try:
+        connection.request(method, parts.path + (parts.query and f"?{parts.query}"), headers=dict(headers))
+        response = connection.getresponse()
+        text = response.read(_LARGEST_ANSWER).decode(errors="replace").strip()
+        return Answer(response.status, text, response.getheader("ETag", ""))
+    except HTTPException:
+        raise ConnectionError("the answer was not HTTP") from None
+    finally:
+        connection.close()
+
+
+def timed(cause: Literal["preemption", "maintenance"], detail: str, deadline: float | None) -> NodeNotice:
+    """The job has the use of the machine until its last minute."""
+    is_near = deadline is None or time.time() >= deadline - _LAST_MINUTE
+    return NodeNotice(cause, detail, Urgency.NOW if is_near else Urgency.SOON, deadline)

@@ -1,0 +1,20 @@
+"""Which cloud this machine is in, by what its firmware says. Nothing is asked over the network."""
+
+from contextlib import suppress
+from pathlib import Path
+
+_SIGNS = (
+    ("gce", "product_name", "google compute engine"),
+    # The vendor and product are the same for Hyper-V on anyone's desk; this tag is Azure's alone.
+    ("azure", "chassis_asset_tag", "7783-7084-3265-9085-8269-3286-77"),
+    ("aws", "sys_vendor", "amazon ec2"),
+    ("aws", "bios_version", "amazon"),
+)
+
+
+def cloud_here(dmi: Path = Path("/sys/class/dmi/id")) -> str | None:
+    for cloud, name, sign in _SIGNS:
+        with suppress(OSError):
+            if sign in (dmi / name).read_text(errors="replace").lower():
+                return cloud
+    return None

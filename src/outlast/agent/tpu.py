@@ -1,0 +1,70 @@
+"""What an agent does only on a TPU VM: it clears the device before an attempt, and takes SIGTERM for a notice."""
+
+import errno
+import fcntl
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from outlast.agent.desk import Desk
+from outlast.agent.worker import Worker
+from outlast.wire.notices import ROOT_VARIABLE, SIGTERM_FILE, TPU_VARIABLE, NodeNotice, Urgency
+
+SIGNALLED = NodeNotice("maintenance", "it has sent SIGTERM to the job", Urgency.NOW)
+_DEVICES = ("dev/vfio/[0-9]*", "dev/accel[0-9]*")
+_PATIENCE = 60.0
+
+
+def is_here() -> bool:
+    return TPU_VARIABLE in os.environ
+
+
+def was_signalled(desks: Sequence[Desk], workers: Sequence[Worker], notice: NodeNotice | None) -> bool:
+    if any((desk.folder / SIGTERM_FILE).exists() for desk in desks):
+        return True
+    # A program that catches the signal by itself saves and exits with 0, which must not pass for finishing.
+    is_due = os.environ[TPU_VARIABLE] == "autocheckpoint" and notice is not None and notice.urgency >= Urgency.SOON
+    unhooked = {desk.rank for desk in desks if not desk.connected and desk.left_at is None}
+    return is_due and any(each.rank in unhooked and each.exit and each.exit.how == "itself" for each in workers)
+
+
+def clear_device(log: Path, patience: float = _PATIENCE) -> None:
+    """The last attempt's processes are dead, but the driver takes its time to let go. Nothing is killed here."""
+    root, deadline = Path(os.environ.get(ROOT_VARIABLE, "/")), time.monotonic() + patience
+    told = None
+    while obstacle := _lock_in_the_way(root / "tmp" / "libtpu_lockfile") or _busy_device(root):
+        is_late = time.monotonic() >= deadline
+        if obstacle != told or is_late:
+            with suppress(OSError), log.open("a") as file:
+                print("Starting all the same:" if is_late else "Waiting for the TPU:", told := obstacle, file=file)
+        if is_late:
+            return
+        time.sleep(0.1)
+
+
+def _lock_in_the_way(path: Path) -> str | None:
+    try:
+        with path.open("rb") as file:
+            # Either kind of lock means that its holder is alive.
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            path.unlink()
+    except FileNotFoundError:
+        pass
+    except BlockingIOError:
+        return f"another process holds {path}"
+    except OSError as error:
+        return f"{path} cannot be removed ({error.strerror})"
+    return None
+
+
+def _busy_device(root: Path) -> str | None:
+    for device in (each for pattern in _DEVICES for each in sorted(root.glob(pattern))):
+        try:
+            os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
+        except OSError as error:
+            if error.errno in (errno.EBUSY, errno.EWOULDBLOCK):
+                return f"{device} is busy"
+    return None

@@ -1,0 +1,1 @@
+"""Cloud TPU: an allocation is a queued resource, and its workers are reached over SSH."""

@@ -1,0 +1,139 @@
+"""The way into a TPU's workers: the job's own SSH key, and their host keys as the API gives them."""
+
+import getpass
+import ipaddress
+import os
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from outlast import disk
+from outlast.backends.base import Site
+from outlast.backends.ssh.bundle import Bundle
+from outlast.backends.ssh.host import Host
+from outlast.backends.tpu.order import USER
+from outlast.backends.tpu.records import Route
+from outlast.errors import RefusedError
+from outlast.spec.tpu import is_loopback
+from outlast.tpu.client import Client
+from outlast.tpu.errors import ServiceError
+from outlast.tpu.resources import Node, last_part
+from outlast.wire.launch import SHIELD_VARIABLE
+from outlast.wire.notices import TPU_VARIABLE
+
+_KEY_PATIENCE = 120.0
+_KEY_KINDS = ("ssh-ed25519", "ecdsa-sha2-nistp256", "ssh-rsa")
+
+
+class Access:
+    def __init__(self, site: Site) -> None:
+        self._site, self._bundle = site, Bundle(site.spec)
+        self._key, self._known_hosts = site.records / "tpu-key", site.records / "tpu-known-hosts"
+        self._keyless_since: dict[str, float] = {}
+        self.is_unverified = False
+        """Some worker's host key had to be taken on first use."""
+
+    def public_key(self) -> str:
+        from cryptography.hazmat.primitives import serialization as keys
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+        if not self._key.exists():
+            made = Ed25519PrivateKey.generate()
+            disk.make_directory(self._key.parent)
+            data = made.private_bytes(keys.Encoding.PEM, keys.PrivateFormat.OpenSSH, keys.NoEncryption())
+            disk.write(self._key, data, mode=0o600)
+        public = keys.load_ssh_private_key(self._key.read_bytes(), None).public_key()
+        return public.public_bytes(keys.Encoding.OpenSSH, keys.PublicFormat.OpenSSH).decode()
+
+    def forget_hosts(self) -> None:
+        disk.remove_tree(self._known_hosts)
+        self._keyless_since.clear()
+        self.is_unverified = False
+
+    def routes(self, client: Client, node: Node, names: list[str]) -> dict[str, Route]:
+        """To those of the node's workers that can be told from an impostor by now."""
+        is_emulated, found = is_loopback(client.transport.endpoint), {}
+        published = _published(client, node, "hostkeys/")
+        places = (_published(client, node, "outlast/") if is_emulated else None) or []
+        # With several networks, each worker has several endpoints in a row.
+        endpoints = node.network_endpoints[:: max(1, len(node.network_endpoints) // len(names))]
+        for number, (name, endpoint) in enumerate(zip(names, endpoints, strict=False)):
+            keys = published[number] if published and number < len(published) else {}
+            root = places[number].get("root") if number < len(places) else None
+            host = endpoint.ip_address if self._site.spec.tpu.internal_ips else endpoint.access_config.external_ip
+            if not _is_address(host) or not _is_address(endpoint.ip_address):
+                continue
+            has_sshd = not root or bool(keys)
+            if root:
+                _require_ours(Path(root))
+            if not has_sshd or self._pin(name, keys, are_blocked=published is None):
+                found[name] = Route(host, endpoint.port if root else 22, endpoint.ip_address, root, has_sshd)
+        return found
+
+    def host(self, name: str, route: Route) -> Host:
+        spec, known = self._site.spec, self._known_hosts / name
+        ours = {
+            "HostName": route.host,
+            "Port": route.port,
+            "User": getpass.getuser() if route.root else USER,
+            "IdentityFile": _quoted(self._key),
+            "IdentitiesOnly": "yes",
+            "HostKeyAlias": name,
+            "UserKnownHostsFile": _quoted(known),
+            "GlobalKnownHostsFile": "/dev/null",
+            "UpdateHostKeys": "no",
+            # The file has the published key, if there is one, and no other is then accepted.
+            "StrictHostKeyChecking": "accept-new",
+        }
+        options = (*spec.ssh.options, *(f"-o{key}={value}" for key, value in ours.items()))
+        checkpoint = spec.checkpoint
+        if route.root and (checkpoint.scratch or checkpoint.durable != "none"):
+            # This machine's own scratch would outlive the emulated worker.
+            checkpoint = replace(checkpoint, scratch=f"{route.root}/dev/shm")
+        # The machine warns by signalling the job, which would otherwise end before it has saved.
+        env = {SHIELD_VARIABLE: "1", TPU_VARIABLE: "autocheckpoint" if spec.tpu.autocheckpoint else "plain"}
+        spec = replace(spec, ssh=replace(spec.ssh, options=options), checkpoint=checkpoint)
+        host = Host(replace(self._site, spec=spec), name, self._bundle, env)
+        if route.root and not route.has_sshd:
+            host.line.command = ("/bin/sh", f"{route.root}/login")
+        return host
+
+    def _pin(self, name: str, keys: dict[str, str], *, are_blocked: bool) -> bool:
+        """False while it is worth waiting for the worker to publish its keys."""
+        disk.make_directory(self._known_hosts)
+        if lines := [f"{name} {kind} {keys[kind].split()[0]}\n" for kind in _KEY_KINDS if keys.get(kind, "").strip()]:
+            disk.write(self._known_hosts / name, "".join(lines).encode(), sync=False)
+        if (self._known_hosts / name).exists():
+            return True
+        if not are_blocked and time.monotonic() < self._keyless_since.setdefault(name, time.monotonic()) + _KEY_PATIENCE:
+            return False
+        self.is_unverified = True
+        return True
+
+
+def _published(client: Client, node: Node, path: str) -> list[dict[str, str]] | None:
+    """None where an organisation's policy forbids guest attributes."""
+    try:
+        return client.guest_attributes(last_part(node.name), path)
+    except ServiceError as error:
+        return [] if error.status.kind == "missing" else None
+
+
+def _require_ours(root: Path) -> None:
+    """A script from there is about to be run, and any user can listen on loopback."""
+    found = root.parent.lstat()
+    if found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise RefusedError(f"the emulator's folder, {root.parent}, is not this user's alone. Start your own emulator")
+
+
+def _is_address(text: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(text))
+    except ValueError:
+        return False
+
+
+def _quoted(path: Path) -> str:
+    """For a value in ssh's configuration."""
+    return '"' + str(path).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'

@@ -1,0 +1,220 @@
+"""An allocation is one queued resource. It is kept through whatever mends, and replaced after whatever does not."""
+
+import json
+import secrets
+import time
+from collections.abc import Sequence
+
+from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Notice, Release, Request, Site, Steering
+from outlast.backends.ssh import fleet
+from outlast.backends.tpu import verdict as verdicts
+from outlast.backends.tpu.clerk import Clerk
+from outlast.backends.tpu.crew import Crew
+from outlast.backends.tpu.order import STARTUP_CHECK, order_for
+from outlast.backends.tpu.records import Booking, Store
+from outlast.backends.tpu.verdict import Verdict
+from outlast.errors import RefusedError, explain
+from outlast.spec.tpu import is_loopback
+from outlast.tpu.client import ENDPOINT
+from outlast.tpu.errors import ServiceError, Status
+from outlast.units import format_duration
+from outlast.wire.control import Address
+from outlast.wire.tunnels import Tunnel
+
+_SHUTDOWN = 30.0
+"""The most that a preempted worker has left."""
+_LONGEST_GAP = 30.0
+"""Between two looks. Any more was our own absence, and says nothing of the slice."""
+_LOSSES_TO_REPLACE = 3
+_JAX_PORT = 8476
+_UNVERIFIED = "the API gave no host keys, so the workers' keys were taken on first use"
+
+
+class TpuBackend(Backend):
+    poll_intervals = (0.25, 5.0)
+    mends = books = True
+
+    def __init__(self, site: Site) -> None:
+        self._site, self._store = site, Store(site.records)
+        self._records, self._crew = self._store.records, Crew(site, self._store)
+        self._clerk = Clerk(self._store, booking) if (booking := self._records.booking) else None
+        self.startup_check = STARTUP_CHECK if site.spec.capacity.startup_script else None
+        self._begin_anew()
+
+    def _begin_anew(self) -> None:
+        self._verdict = Verdict("ACTIVE" if self._records.workers else "UNKNOWN")
+        self._refusal: str | None = None
+        self._troubled_for, self._looked_at = 0.0, time.monotonic()
+        self._leaving_at: float | None = None
+        self._releasing_since: float | None = None
+
+    def remarks(self) -> list[str]:
+        spec, found = self._site.spec, []
+        if spec.checkpoint.durable == "none":
+            found.append("a slice that is replaced takes every checkpoint with it. Set checkpoint.durable to gs://...")
+        elif "://" not in spec.checkpoint.durable and not is_loopback(spec.tpu.endpoint):
+            found.append(f"{spec.checkpoint.durable} is durable only if every worker mounts the same storage there")
+        if spec.sync and not spec.outputs:
+            found.append("`outputs` is empty, so the files that the job writes are deleted with its TPU")
+        return found
+
+    def render(self, request: Request) -> str:
+        order = order_for(self._site, request, "MARK", "ssh-ed25519 THE-JOB'S-KEY")
+        url = f"{self._site.spec.tpu.endpoint or ENDPOINT}/{order.version}/{order.parent}/queuedResources"
+        return f"POST {url}?queuedResourceId={request.name}&requestId=UUID\n{json.dumps(order.body, indent=2)}"
+
+    def request(self, request: Request) -> None:
+        """The create itself is left to `observe`, which sends it until it is answered."""
+        records, tpu = self._records, self._site.spec.tpu
+        if not records.request or records.request.name != request.name:
+            if records.request:
+                raise RefusedError(f"{records.request.name} has not been given back")
+            mark = secrets.token_hex(8)
+            order = order_for(self._site, request, mark, self._crew.access.public_key())
+            place = (tpu.project, tpu.zone, tpu.endpoint)
+            records.booking = Booking(request.name, *place, order.version, order.body, mark, request.window[1])
+            self._clerk = Clerk(self._store, records.booking)
+            self._begin_anew()
+        elif request.revision > records.request.revision:
+            self._crew.amend(request)
+        records.request = request
+        self._store.save()
+
+    def observe(self, name: str) -> Allocation:
+        records, request = self._records, self._records.request
+        if not request or request.name != name or not records.booking:
+            return Allocation(name, "ABSENT", results_lost=records.results_lost == name)
+        if records.booking.is_withdrawn:
+            return Allocation(name, "SUSPENDING", request.revision)
+        # The workers first, so that the service's word is the later one, and explains what they show.
+        self._crew.tend(request)
+        doubt = self._ask_the_service(request)
+        machines, (state, reason, cause, _) = self._crew.machines(request), self._verdict
+        self._store.save()
+        notice = None
+        if state == "SUSPENDING":
+            state, notice = self._wind_down(machines)
+            reason = "" if notice else reason
+        elif state == "ACTIVE":
+            state = "PROVISIONING" if any(each.health == "starting" for each in machines) else "ACTIVE"
+            reason = reason or self._remark()
+        elif state == "UNKNOWN" and records.excuse and not records.booking.may_exist:
+            state, reason = "WAITING_FOR_RESOURCES", f"asking again after a pause, as {records.excuse}"
+        shown = machines if records.workers else ()
+        return Allocation(name, state, request.revision, shown, reason, cause, notice=notice, doubt=doubt, refusal=self._refusal)
+
+    def release(self, release: Release) -> None:
+        """It takes one step. The allocation is ABSENT once the service no longer has the request."""
+        records, request = self._records, self._records.request
+        if not request or request.name != release.name or not self._clerk:
+            return
+        if records.workers:
+            self._leave_the_workers(request, release)
+        if self._releasing_since is not None:
+            # The controller calls again at once, and a deletion takes minutes.
+            time.sleep(min(self.poll_intervals[1], 0.05 + (time.monotonic() - self._releasing_since) / 8))
+        self._releasing_since = self._releasing_since or time.monotonic()
+        try:
+            if not self._clerk.withdraw():
+                return
+        except ServiceError as error:
+            # Someone may yet log in again, or grant the role; nobody else will delete it.
+            raise ConnectionError(f"{release.name} cannot be deleted: {error}") from None
+        records.request = records.booking = self._clerk = None
+        self._store.save()
+
+    def discard_scratch(self) -> None:
+        """It has gone with the slice."""
+
+    def steering(self, nodes: Sequence[str]) -> Steering:
+        if not (first := self._records.workers.get(nodes[0])):
+            return Steering({}, {})
+        coordinator = f"{first.route.internal_host}:{_JAX_PORT}"
+        return Steering({"JAX_COORDINATOR_ADDRESS": coordinator, "JAX_COORDINATOR_BIND_ADDRESS": coordinator}, {})
+
+    def tunnel(self, node: str, address: Address) -> Tunnel | None:
+        return self._crew.tunnel(node, address)
+
+    def _ask_the_service(self, request: Request) -> str | None:
+        """Brings the verdict up to date, or says why it could not."""
+        assert self._clerk
+        if self._verdict.state in ("FAILED", "SUSPENDED"):
+            return None
+        try:
+            seen = self._clerk.look()
+            found = verdicts.of(seen, had_nodes=bool(self._records.workers))
+            if found.state == "ACTIVE":
+                self._records.has_been_granted, self._records.setbacks, self._records.excuse = True, 0, ""
+                self._crew.enlist(self._clerk.client, request, seen.nodes)
+                found = self._with_patience(found, request)
+            elif found.error:
+                self._weigh(found.error)
+        except (OSError, ServiceError) as error:
+            self._looked_at = time.monotonic()
+            return explain(error)
+        except RefusedError as error:
+            self._refusal, found = str(error), Verdict("FAILED", str(error))
+        # A slice that is on its way out does not come back.
+        if self._verdict.state != "SUSPENDING":
+            self._verdict = found
+        elif found.state in ("FAILED", "SUSPENDED"):
+            self._verdict = self._verdict._replace(state="SUSPENDED")
+        return None
+
+    def _with_patience(self, found: Verdict, request: Request) -> Verdict:
+        records, timeout, now = self._records, self._site.spec.restart.repair_timeout, time.monotonic()
+        missing = "not every worker has an address and a host key" * (len(records.workers) < request.count)
+        trouble = found.reason or fleet.few(self._crew.complaints) or missing
+        gap, self._looked_at = min(_LONGEST_GAP, now - self._looked_at), now
+        self._troubled_for = self._troubled_for + gap if trouble else 0
+        if worn := [name for name, each in records.workers.items() if each.losses >= _LOSSES_TO_REPLACE]:
+            return Verdict("FAILED", f"{worn[0]} has been lost {_LOSSES_TO_REPLACE} times")
+        if not trouble or self._troubled_for < timeout:
+            return found
+        reason = f"still, after {format_duration(timeout)} (restart.repair_timeout), {trouble}"
+        if not found.reason and not any(each.address for each in records.workers.values()):
+            records.unreached += 1
+            if records.unreached > 1:
+                raise RefusedError(f"no worker of the TPU could be used within restart.repair_timeout. {trouble}")
+        return Verdict("SUSPENDING", reason, found.cause)
+
+    def _weigh(self, error: Status) -> None:
+        assert self._clerk and self._records.booking
+        closes, granted = self._records.booking.closes, self._records.has_been_granted
+        if not (refusal := verdicts.refusal(error, closes, time.time(), has_been_granted=granted)):
+            self._clerk.note_setback(f"the last request failed: {error}")
+            return
+        command, name = self._clerk.client.command, self._records.booking.name
+        advice = {
+            "quota": f". Dead requests count too: `{command('prune')}` finds them",
+            "exists": f". If a lost run of this job has left it, `{command('delete', name, '--force')}`",
+        }
+        self._refusal = refusal + advice.get(error.kind, "")
+
+    def _wind_down(self, machines: Sequence[Machine]) -> tuple[AllocationState, Notice | None]:
+        """While every worker can still be reached, there may be time for a last save."""
+        _, reason, cause, _ = self._verdict
+        self._leaving_at = self._leaving_at or time.time()
+        deadline = self._leaving_at + _SHUTDOWN if cause == "preemption" else None
+        is_whole = not self._crew.complaints and all(each.health == "up" for each in machines)
+        if is_whole and (deadline is None or time.time() < deadline):
+            return "ACTIVE", Notice(cause, reason, deadline)
+        return "SUSPENDED", None
+
+    def _remark(self) -> str:
+        return fleet.few(self._crew.complaints) or _UNVERIFIED * self._crew.access.is_unverified
+
+    def _leave_the_workers(self, request: Request, release: Release) -> None:
+        try:
+            if release.results_on or self._verdict.state not in ("FAILED", "SUSPENDED"):
+                self._crew.fetch_results(release)
+        except ConnectionError:
+            # The disks outlast a maintenance, so the outputs are worth waiting for as long as the slice is.
+            self._ask_the_service(request)
+            if self._verdict.state == "ACTIVE":
+                raise
+            self._records.results_lost = release.name
+        self._crew.disband()
+        assert self._records.booking
+        self._records.booking.is_withdrawn = True
+        self._store.save()

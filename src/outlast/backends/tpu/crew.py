@@ -1,0 +1,147 @@
+"""The agents on a queued resource's workers. One that is lost is started again where it was."""
+
+import time
+from functools import partial
+from pathlib import Path
+
+from outlast.backends.base import Machine, Release, Request, Site
+from outlast.backends.ssh import fleet
+from outlast.backends.ssh.host import Host
+from outlast.backends.ssh.messages import Stop
+from outlast.backends.tpu.access import Access
+from outlast.backends.tpu.records import Store, Worker
+from outlast.backends.tpu.verdict import is_in_maintenance
+from outlast.tpu.client import Client
+from outlast.tpu.resources import Node
+from outlast.wire.control import Address
+from outlast.wire.launch import node_log
+from outlast.wire.notices import NodeNotice, Urgency
+from outlast.wire.tunnels import Tunnel
+
+_LOOK_PATIENCE = 0.5
+_MAINTENANCE = NodeNotice("maintenance", "the TPU is under maintenance", Urgency.NOW)
+
+
+class Crew:
+    def __init__(self, site: Site, store: Store) -> None:
+        self._site, self._records, self.access = site, store.records, Access(site)
+        self._hosts = {name: self.access.host(name, each.route) for name, each in store.records.workers.items()}
+        self._in_maintenance: set[str] = set()
+
+    @property
+    def complaints(self) -> list[str]:
+        return [host.complaint for host in self._hosts.values() if host.trouble]
+
+    def enlist(self, client: Client, request: Request, nodes: dict[str, Node | None]) -> None:
+        """Ranks follow the workers' names, which are in JAX's order: by slice, then by worker."""
+        workers, each = self._records.workers, request.count // len(nodes)
+        for number, (node_id, node) in enumerate(nodes.items()):
+            names = [_name(number * each + index) for index in range(each)]
+            # A repair may bring another address and other keys.
+            if not node or node.state != "READY" or all(n in workers and not self._hosts[n].trouble for n in names):
+                continue
+            for name, route in self.access.routes(client, node, names).items():
+                if name not in workers:
+                    self._set_log_aside(name)
+                elif workers[name].route == route or self._hosts[name].is_busy:
+                    continue
+                else:
+                    self._hosts[name].line.close()
+                workers.setdefault(name, Worker(node_id, route, request.revision)).route = route
+                self._hosts[name] = self.access.host(name, route)
+        self._note_maintenance(request, {name: node for name, node in nodes.items() if node})
+
+    def amend(self, request: Request) -> None:
+        """Those that are asked for again get a new agent."""
+        for name in self._records.workers.keys() & set(request.prefer):
+            worker = self._records.workers[name]
+            worker.life, worker.address = request.revision, None
+            worker.losses += worker.node not in self._in_maintenance
+
+    def tend(self, request: Request) -> None:
+        """A round of whatever each worker needs. It does not wait long for any."""
+        idle, deadline = [host for host in self._hosts.values() if not host.is_busy], time.monotonic() + _LOOK_PATIENCE
+        for host in idle:
+            worker = self._records.workers[host.name]
+            if host.name in request.exclude:
+                host.begin(_stop)
+            elif worker.address:
+                host.begin(Host.look)
+            else:
+                host.begin(partial(Host.start, allocation=_life(request, worker)))
+        for host in idle:
+            host.wait(max(0.0, deadline - time.monotonic()))
+
+    def machines(self, request: Request) -> tuple[Machine, ...]:
+        return tuple(self._machine(request, _name(number)) for number in range(request.count))
+
+    def fetch_results(self, release: Release) -> None:
+        """Raises ConnectionError if the finished job's outputs may not all be here."""
+        spec, hosts = self._site.spec, list(self._hosts.values())
+        has_outputs = bool(spec.sync and spec.outputs)
+        needed = [host for host in hosts if has_outputs and host.name in release.results_on]
+        fleet.in_parallel(hosts, _stop, {host.name for host in hosts if host not in needed})
+        if complaints := [host.complaint for host in needed if host.complaint]:
+            raise ConnectionError(f"the outputs have yet to be fetched. {fleet.few(complaints)}")
+        if has_outputs:
+            fleet.fetch(needed or [host for host in hosts if not host.complaint], Path(spec.workdir), final=bool(needed))
+
+    def disband(self) -> None:
+        for host in self._hosts.values():
+            host.line.close()
+        self._hosts, self._in_maintenance, self._records.workers, self._records.descriptions = {}, set(), {}, {}
+        self.access.forget_hosts()
+
+    def tunnel(self, name: str, address: Address) -> Tunnel | None:
+        host, worker = self._hosts.get(name), self._records.workers.get(name)
+        if not host or not worker:
+            # Its address may be a stranger's by now.
+            return ("false",)
+        return host.line.tunnel(address) if worker.route.has_sshd else None
+
+    def _machine(self, request: Request, name: str) -> Machine:
+        if not (worker := self._records.workers.get(name)):
+            return Machine(name, "starting", name)
+        host = self._hosts[name]
+        sight, notice = host.sight, _MAINTENANCE if worker.node in self._in_maintenance else None
+        is_ours = sight is not None and sight.allocation == _life(request, worker)
+        if sight and sight.address and is_ours and not worker.address:
+            worker.address, self._records.unreached = Address(*sight.address), 0
+        # With the agent's record gone as well, it was stopped, or the worker has come back with another disk.
+        if sight and (not sight.is_alive if is_ours else worker.address is not None):
+            return Machine(name, "gone", name, notice=notice)
+        # That we cannot reach a worker says little, unless the service says that it is down.
+        is_stalled = worker.address and ((sight and sight.is_frozen) or (notice and host.trouble))
+        return Machine(name, "stalled" if is_stalled else "up" if worker.address else "starting", name, worker.address, notice)
+
+    def _note_maintenance(self, request: Request, nodes: dict[str, Node]) -> None:
+        """One that came and went between two looks shows only as a new description, beside agents that are gone."""
+        known, workers = self._records.descriptions, self._records.workers
+        broken = {workers[each.name].node for each in self.machines(request) if each.health in ("gone", "stalled")}
+        broken |= {workers[name].node for name, host in self._hosts.items() if host.trouble and workers[name].address}
+        for name, node in nodes.items():
+            if name not in broken and not is_in_maintenance(node):
+                known[name] = node.health_description
+        self._in_maintenance = {
+            name
+            for name, node in nodes.items()
+            if is_in_maintenance(node) or (node.last_maintenance and known.get(name) != node.health_description)
+        }
+
+    def _set_log_aside(self, name: str) -> None:
+        """It is of a worker of the same name, in an earlier slice."""
+        if (log := node_log(self._site.logs, name)).exists():
+            log.replace(log.with_name(f"{log.name}.earlier"))
+
+
+def _name(number: int) -> str:
+    return f"tpu-worker-{number}"
+
+
+def _life(request: Request, worker: Worker) -> str:
+    return f"{request.name}.{worker.life}"
+
+
+def _stop(host: Host) -> None:
+    host.line.ask(Stop())
+    host.look()

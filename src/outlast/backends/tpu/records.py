@@ -1,0 +1,103 @@
+"""What the back end must know after a crash. It is synced before the call that it describes."""
+
+import uuid
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from outlast import disk
+from outlast.backends.base import Request
+from outlast.errors import JournalError
+from outlast.tpu.resources import Document
+from outlast.wire.control import Address
+
+_VERSION = 1
+
+
+def new_id() -> str:
+    return str(uuid.uuid4())
+
+
+class Booking(Struct):
+    """One queued resource. It has all that it takes to find it, as the job's settings may change meanwhile."""
+
+    name: str
+    project: str
+    zone: str
+    endpoint: str | None
+    api_version: str
+    body: Document
+    mark: str
+    """A random label on its nodes: the proof that it is this one, and not another of the same name."""
+    closes: float | None
+    """The end of its window."""
+    create_id: str = field(default_factory=new_id)
+    may_exist: bool = False
+    """A create has gone out, and was not refused."""
+    is_accepted: bool = False
+    creation: str | None = None
+    """The operation, until it is known to be over."""
+    is_withdrawn: bool = False
+    delete_id: str = field(default_factory=new_id)
+    deletion: str | None = None
+
+
+class Route(Struct, frozen=True):
+    """The way to one worker."""
+
+    host: str
+    port: int
+    internal_host: str
+    root: str | None = None
+    """Of a worker of the emulator."""
+    has_sshd: bool = True
+
+
+class Worker(Struct):
+    node: str
+    route: Route
+    life: int
+    """The request's revision that its present agent is for."""
+    address: Address | None = None
+    losses: int = 0
+
+
+class Records(Struct):
+    version: int = _VERSION
+    request: Request | None = None
+    booking: Booking | None = None
+    workers: dict[str, Worker] = field(default_factory=dict)
+    descriptions: dict[str, str] = field(default_factory=dict)
+    """Of each node's health, when all its agents last ran."""
+    results_lost: str | None = None
+    """The allocation that went before the finished job's outputs were fetched."""
+    has_been_answered: bool = False
+    has_been_granted: bool = False
+    unreached: int = 1
+    """Slices in a row on which no agent could be started. A job that has never had one gets no second try."""
+    setbacks: int = 0
+    """Requests in a row that came to nothing."""
+    not_before: float = 0
+    excuse: str = ""
+
+
+class Store:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._file = folder, folder / "tpu.json"
+        try:
+            self._saved = self._file.read_bytes()
+            self.records = msgspec.json.decode(self._saved, type=Records)
+        except FileNotFoundError:
+            self._saved, self.records = b"", Records()
+        except msgspec.DecodeError as error:
+            advice = "Delete the job's TPUs, which `outlast tpu list` shows, and then this file"
+            raise JournalError(f"{self._file} is damaged ({error}). {advice}") from None
+        if self.records.version > _VERSION:
+            raise JournalError(f"{self._file} was written by a newer outlast. Upgrade this one")
+
+    def save(self) -> None:
+        if (data := msgspec.json.encode(self.records)) != self._saved:
+            disk.make_directory(self.folder)
+            disk.write(self._file, data, mode=0o600)
+            self._saved = data

@@ -1,0 +1,1 @@
+"""Cloud TPU's queued resources on one machine, to rehearse with."""

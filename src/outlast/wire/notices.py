@@ -1,0 +1,43 @@
+"""A cloud's word that a machine is going, on its way from the agent to the controller."""
+
+from collections.abc import Iterable
+from enum import IntEnum
+from typing import Literal
+
+from msgspec import Struct
+
+TPU_VARIABLE = "OUTLAST_TPU"
+"""Set for an agent on a TPU VM, and so for its workers: `autocheckpoint`, or else `plain`."""
+ROOT_VARIABLE = "OUTLAST_EMULATED_ROOT"
+"""On a worker of the emulator: the folder that stands for its `/`."""
+SIGTERM_FILE = "sigterm"
+"""Appears in a rank's folder when its Checkpointer's process on a TPU has been sent SIGTERM."""
+
+
+class Urgency(IntEnum):
+    PLANNED = 0
+    """Worth knowing, and no more."""
+    SOON = 1
+    """Worth a checkpoint, and a move if there is a spare."""
+    NOW = 2
+    """Worth stopping for."""
+
+
+class NodeNotice(Struct, frozen=True):
+    cause: Literal["preemption", "maintenance"]
+    detail: str
+    urgency: Urgency
+    deadline: float | None = None
+    """The earliest time at which the machine may go."""
+
+
+class Watch(Struct, frozen=True):
+    """Whose notices an agent is to watch for."""
+
+    cloud: str
+    endpoint: str | None = None
+
+
+def gravest(notices: Iterable[NodeNotice | None]) -> NodeNotice | None:
+    """Of equals, the first."""
+    return max(filter(None, notices), key=lambda each: (each.urgency, each.cause == "preemption"), default=None)
