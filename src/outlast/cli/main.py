@@ -27,6 +27,7 @@ _MODULES = {
     "report": "report",
     "dashboard": "dashboard",
     "plan": "plan",
+    "tpu": "tpu",
     "example": "starters",
     "schema": "starters",
     "_control": "launch",
