@@ -106,7 +106,10 @@ class Access:
             disk.write(self._known_hosts / name, "".join(lines).encode(), sync=False)
         if (self._known_hosts / name).exists():
             return True
-        if not are_blocked and time.monotonic() < self._keyless_since.setdefault(name, time.monotonic()) + _KEY_PATIENCE:
+        if (
+            not are_blocked
+            and time.monotonic() < self._keyless_since.setdefault(name, time.monotonic()) + _KEY_PATIENCE
+        ):
             return False
         self.is_unverified = True
         return True

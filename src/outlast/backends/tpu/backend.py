@@ -5,7 +5,17 @@ import secrets
 import time
 from collections.abc import Sequence
 
-from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Notice, Release, Request, Site, Steering
+from outlast.backends.base import (
+    Allocation,
+    AllocationState,
+    Backend,
+    Machine,
+    Notice,
+    Release,
+    Request,
+    Site,
+    Steering,
+)
 from outlast.backends.ssh import fleet
 from outlast.backends.tpu import verdict as verdicts
 from outlast.backends.tpu.clerk import Clerk
@@ -101,7 +111,9 @@ class TpuBackend(Backend):
         elif state == "UNKNOWN" and records.excuse and not records.booking.may_exist:
             state, reason = "WAITING_FOR_RESOURCES", f"asking again after a pause, as {records.excuse}"
         shown = machines if records.workers else ()
-        return Allocation(name, state, request.revision, shown, reason, cause, notice=notice, doubt=doubt, refusal=self._refusal)
+        return Allocation(
+            name, state, request.revision, shown, reason, cause, notice=notice, doubt=doubt, refusal=self._refusal
+        )
 
     def release(self, release: Release) -> None:
         """It takes one step. The allocation is ABSENT once the service no longer has the request."""

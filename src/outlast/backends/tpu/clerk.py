@@ -85,7 +85,9 @@ class Clerk:
         was_in_doubt, booking.may_exist = booking.may_exist, True
         self._store.save()
         try:
-            booking.creation = self.client.create(booking.name, booking.body, booking.create_id, booking.api_version).name
+            booking.creation = self.client.create(
+                booking.name, booking.body, booking.create_id, booking.api_version
+            ).name
             booking.is_accepted = records.has_been_answered = True
         except UnansweredError as error:
             booking.may_exist = was_in_doubt or error.was_sent

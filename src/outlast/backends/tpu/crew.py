@@ -84,7 +84,9 @@ class Crew:
         if complaints := [host.complaint for host in needed if host.complaint]:
             raise ConnectionError(f"the outputs have yet to be fetched. {fleet.few(complaints)}")
         if has_outputs:
-            fleet.fetch(needed or [host for host in hosts if not host.complaint], Path(spec.workdir), final=bool(needed))
+            fleet.fetch(
+                needed or [host for host in hosts if not host.complaint], Path(spec.workdir), final=bool(needed)
+            )
 
     def disband(self) -> None:
         for host in self._hosts.values():
@@ -112,7 +114,9 @@ class Crew:
             return Machine(name, "gone", name, notice=notice)
         # That we cannot reach a worker says little, unless the service says that it is down.
         is_stalled = worker.address and ((sight and sight.is_frozen) or (notice and host.trouble))
-        return Machine(name, "stalled" if is_stalled else "up" if worker.address else "starting", name, worker.address, notice)
+        return Machine(
+            name, "stalled" if is_stalled else "up" if worker.address else "starting", name, worker.address, notice
+        )
 
     def _note_maintenance(self, request: Request, nodes: dict[str, Node]) -> None:
         """One that came and went between two looks shows only as a new description, beside agents that are gone."""
