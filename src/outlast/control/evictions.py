@@ -15,7 +15,7 @@ from outlast.journal import events as ev
 from outlast.journal.events import Cause, Event
 from outlast.store.placement import losses_survived
 from outlast.units import listing
-from outlast.wire.notices import NodeNotice, Urgency, gravest
+from outlast.wire.notices import NodeNotice, gravest
 
 _TOO_LITTLE_TIME = 5.0
 _HEARTBEATS_TO_WAIT = 4

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import msgspec
@@ -10,17 +10,16 @@ from msgspec import Struct, field
 
 from outlast import disk
 from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Release, Request, Site
-from outlast.backends.ssh import files
+from outlast.backends.ssh import fleet
 from outlast.backends.ssh.bundle import Bundle
 from outlast.backends.ssh.host import Host, folder_of, node_name
 from outlast.backends.ssh.line import HostError
-from outlast.backends.ssh.messages import Listing, Probe, Stop
+from outlast.backends.ssh.messages import Probe, Stop
 from outlast.errors import RefusedError
 from outlast.wire.control import Address
 from outlast.wire.tunnels import Tunnel
 
 _LOOK_PATIENCE = 0.5
-_SILENT_HOSTS_PATIENCE = 2.0
 _CHOOSE_AGAIN = 5.0
 
 
@@ -78,7 +77,7 @@ class SshBackend(Backend):
             [name for name in records.chosen if name not in records.addresses], lambda host: host.start(request.name)
         )
         if refusals := [host.complaint for host in hosts if isinstance(host.trouble, HostError)]:
-            raise RefusedError(_few(refusals))
+            raise RefusedError(fleet.few(refusals))
 
     def observe(self, name: str) -> Allocation:
         records, request = self._records, self._records.request
@@ -99,7 +98,7 @@ class SshBackend(Backend):
         state: AllocationState = (
             "FAILED" if healths == {"gone"} else "PROVISIONING" if "starting" in healths else "ACTIVE"
         )
-        doubt = _few([host.complaint for host in hosts]) if all(host.trouble for host in hosts) else None
+        doubt = fleet.few([host.complaint for host in hosts]) if all(host.trouble for host in hosts) else None
         reason = "every agent has ended" if state == "FAILED" else records.remark
         return Allocation(name, state, request.revision, machines, reason, doubt=doubt)
 
@@ -117,7 +116,8 @@ class SshBackend(Backend):
                 raise ConnectionError(host.complaint)
         if self._site.spec.sync and self._site.spec.outputs:
             reached = [host.name for host in hosts if not host.complaint]
-            self._fetch(release.results_on or reached, final=bool(release.results_on))
+            sources = [self._hosts[name] for name in release.results_on or reached]
+            fleet.fetch(sources, Path(self._site.spec.workdir), final=bool(release.results_on))
         records.request, records.chosen, records.addresses = None, [], {}
         self._save()
 
@@ -144,8 +144,8 @@ class SshBackend(Backend):
         is_enough = len(reached) >= self._site.spec.nodes
         if not is_enough and not records.used:
             records.request = None
-            raise RefusedError(f"too few hosts can be used. {_few(complaints)}")
-        records.chosen, records.remark = reached * is_enough, _few(complaints)
+            raise RefusedError(f"too few hosts can be used. {fleet.few(complaints)}")
+        records.chosen, records.remark = reached * is_enough, fleet.few(complaints)
         records.used |= {name: self._listed[name] for name in records.chosen}
         self._choose_at = time.monotonic() + _CHOOSE_AGAIN
         self._save()
@@ -180,39 +180,10 @@ class SshBackend(Backend):
                 )
         return heard == [False]
 
-    def _fetch(self, names: Sequence[str], *, final: bool) -> None:
-        """Of a file that several hosts have, the one written last."""
-        root, offers = Path(self._site.spec.workdir), dict[str, Listing]()
-        hosts = self._in_parallel(names, lambda host: offers.update({host.name: host.written()}))
-        every = [(file, name, stamp) for name in offers for file, stamp in offers[name].items()]
-        newest = {file: (name, stamp) for file, name, stamp in sorted(every, key=lambda each: each[2][1])}
-        wanted: dict[str, Listing] = {}
-        for file, (name, stamp) in newest.items():
-            ours = files.stamp_of(root, files.within(root, file))
-            if not ours or (ours != stamp and (final or stamp[1] > ours[1])):
-                wanted.setdefault(name, {})[file] = stamp
-        troubles = [host.complaint for host in hosts if host.trouble]
-        troubles += [
-            host.complaint
-            for host in self._in_parallel(wanted, lambda host: host.fetch(wanted[host.name]))
-            if host.trouble
-        ]
-        if troubles and final:
-            raise ConnectionError(f"the outputs have yet to be fetched. {_few(troubles)}")
-
     def _in_parallel(
         self, names: Collection[str], work: Callable[[Host], object], dispensable: Collection[str] = ()
     ) -> list[Host]:
-        """Those that are dispensable and have long been silent are not waited for."""
-        hosts = [self._hosts[name] for name in names]
-        doubtful = [host for host in hosts if host.name in dispensable and host.is_silent]
-        for host in sorted(hosts, key=lambda each: each.is_busy):
-            if host not in doubtful or not host.is_busy:
-                host.begin(work)
-        deadline = time.monotonic() + _SILENT_HOSTS_PATIENCE
-        for host in hosts:
-            host.wait(max(0.0, deadline - time.monotonic()) if host in doubtful else None)
-        return hosts
+        return fleet.in_parallel([self._hosts[name] for name in names], work, dispensable)
 
     def _workdir(self) -> str:
         return str(Path("~", self._site.spec.ssh.directory.removeprefix("~/"), "jobs", folder_of(self._site), "work"))
@@ -220,7 +191,3 @@ class SshBackend(Backend):
     def _save(self) -> None:
         disk.make_directory(self._file.parent)
         disk.write(self._file, msgspec.json.encode(self._records))
-
-
-def _few(complaints: Sequence[str]) -> str:
-    return "; ".join([*complaints[:3], *[f"and {len(complaints) - 3} more"] * (len(complaints) > 3)])

@@ -26,10 +26,19 @@ def folder_of(site: Site) -> str:
 
 
 class Host:
-    def __init__(self, site: Site, destination: str, bundle: Bundle) -> None:
+    def __init__(
+        self,
+        site: Site,
+        destination: str,
+        bundle: Bundle,
+        env: dict[str, str] | None = None,
+        shared: tuple[str, ...] = (),
+    ) -> None:
+        """`env` is added to the agent's. The host has the `shared` folders at the same path, even within workdir."""
         spec, self._site, self.name = site.spec, site, node_name(destination)
         entry = Enter(site.job, folder_of(site), self.name, None if spec.sync else spec.workdir)
         self.line = Line(destination, spec.ssh.options, spec.ssh.python, bundle, entry)
+        self._env, self._shared = env or {}, shared
         self.sight: Sight | None = None
         self.trouble: OSError | RefusedError | None = None
         """With the latest work that has ended."""
@@ -88,10 +97,9 @@ class Host:
             self._send("work", Path(spec.workdir), [*spec.sync, *[script] * bool(beside)], directory)
         self._send("imported", directory / "imported", ["."], directory)
         on_disk = spec.checkpoint.durable == "none"
+        identity, scratch = site.identity.read_bytes(), spec.checkpoint.scratch
         self.line.ask(
-            Start(
-                allocation, site.identity.read_bytes(), spec.checkpoint.scratch, on_disk, spec.workdir, str(directory)
-            )
+            Start(allocation, identity, scratch, on_disk, spec.workdir, str(directory), self._env, self._shared)
         )
         self.look()
 
@@ -111,7 +119,7 @@ class Host:
             raise HostError(f"{os.fsdecode(min(growing))} is still being written")
 
     def _send(self, area: Area, root: Path, patterns: Iterable[str], job_directory: Path) -> None:
-        ours = files.listing(root, patterns, {job_directory})
+        ours = files.listing(root, patterns, {job_directory, *map(Path, self._shared)})
         theirs, sent = self.line.ask(Survey(area, names=tuple(ours)), tuple[Listing, Listing])
 
         def is_needed(name: bytes) -> bool:

@@ -44,6 +44,8 @@ class Start(Struct, tag=True):
     """Whether the default scratch has to outlast a reboot."""
     workdir: str
     job_directory: str
+    env: dict[str, str] = {}
+    shared: tuple[str, ...] = ()
 
 
 class Stop(Struct, tag=True):

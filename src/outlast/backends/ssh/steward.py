@@ -111,11 +111,11 @@ class Steward:
         # The address that we were reached at is the likeliest to be reachable by the other hosts too.
         records.host, records.scratch = os.environ["SSH_CONNECTION"].split()[2], str(scratch)
         logs, announce, witness = map(str, (self._areas["logs"], self._own / "port", self._own / "witness"))
-        moved = {start.workdir: str(work), start.job_directory: str(self._job)}
+        moved = {start.workdir: str(work), start.job_directory: str(self._job)} | {each: each for each in start.shared}
         config = AgentConfig(
             entry.job, entry.node, records.host, str(scratch), str(identity), logs, announce, witness, moved
         )
-        agents.start(config, remember, self._environment())
+        agents.start(config, remember, self._environment() | start.env)
 
     def _environment(self) -> dict[str, str]:
         """The job finds `python` and `outlast` here if nowhere else, and any Python of its own can import outlast."""
