@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from outlast import processes
+from outlast.agent import tpu
 from outlast.agent.desk import Desk
 from outlast.agent.hangs import take_pulse
 from outlast.agent.leader import Leader
@@ -26,8 +27,9 @@ from outlast.errors import CheckpointError, OutlastError, explain
 from outlast.store.shelf import Shelf
 from outlast.store.vault import Vault
 from outlast.wire.control import SPREAD_VARIABLE, Assignment, AttemptReport, Order, Phase, Source, TeamReport
-from outlast.wire.launch import AgentConfig, worker_log
+from outlast.wire.launch import AgentConfig, node_log, worker_log
 from outlast.wire.link import Link, beat_for
+from outlast.wire.notices import NodeNotice
 from outlast.wire.team import Call, Directive, Pulse
 
 _PULSE_INTERVAL = 0.25
@@ -66,6 +68,7 @@ class Attempt:
         self._pulse, self._pulse_at = Pulse(), 0.0
         self._preparing = spawn(self._prepare(), changed)
         self._cleaning: asyncio.Task[None] | None = None
+        self.notice: NodeNotice | None = None
 
     @property
     def closed(self) -> bool:
@@ -98,6 +101,12 @@ class Attempt:
         longest = min(self.leader_link.beat, every / 10, (now - self._started_at) / 8, self._lease - now)
         return max(_PULSE_INTERVAL, longest)
 
+    @property
+    def was_signalled(self) -> bool:
+        """By a TPU. Once the workers are being ended, the signal is our own."""
+        is_running = self._started and self._phase <= Phase.SAVE and not self.closing
+        return is_running and tpu.is_here() and tpu.was_signalled(self._member.desks, self._workers, self.notice)
+
     def advance(self, order: Order, controller_confirmed_at: float) -> AttemptReport:
         now = time.monotonic()
         if order.serial != self.serial:
@@ -124,6 +133,8 @@ class Attempt:
         )
 
     async def _prepare(self) -> None:
+        if tpu.is_here():
+            await in_thread(lambda: tpu.clear_device(node_log(Path(self._config.logs), self._config.node)))
         if self._assignment.vault:
             await self._probe(Vault(self._assignment.vault, self._config.job))
         try:
@@ -173,7 +184,8 @@ class Attempt:
         done = order.phase >= Phase.HALT and len(gone) == len(self._workers)
         if now >= self._pulse_at + self._pulse_interval * 0.9 or done or self._pulse.step in (0, None):
             self._take_pulse(now, urgent=done)
-        self.leader_link.send(member.standing(self._pulse, now, done=done))
+        warned = int(self.notice.urgency) if self.notice else 0
+        self.leader_link.send(replace(member.standing(self._pulse, now, done=done), warned=warned))
         if self._leader and self._team:
             self._team = self._leader.advance(order, self._team.master_port, now)
 

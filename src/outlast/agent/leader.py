@@ -45,7 +45,7 @@ class Leader:
         self._phase, self._phase_done, self._phase_since = Phase.RUN, Phase.RUN, 0.0
         self._saves_asked, self._since = 0, time.monotonic()
         self._committing: asyncio.Task[None] | None = None
-        self._witnessed = False
+        self._witnessed, self._warned = False, 0
         self.links = {peer.name: Link(Standing, beat_for(assignment.heartbeat_timeout), changed) for peer in lead.team}
         for peer in lead.team:
             hello = Lead(assignment.serial, config.node)
@@ -66,7 +66,11 @@ class Leader:
             return TeamReport(master_port)
         commit, calls = self._commit, self._calls
         self._take_order(order, now)
-        commit.advance(standings, time.time(), hurry=order.phase >= Phase.FLUSH)
+        warned, before = max(each.warned for each in standings), self._warned
+        self._warned = warned
+        if warned > before and order.phase == Phase.RUN:
+            calls.ask(now)
+        commit.advance(standings, time.time(), hurry=order.phase >= Phase.FLUSH or warned > 0)
         progress = commit.progress()
         if order.phase <= Phase.SAVE:
             calls.advance(standings, commit.common, commit.costs, now, idle=commit.settled)

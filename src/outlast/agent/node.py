@@ -9,8 +9,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from outlast import disk
+from outlast.agent import tpu
 from outlast.agent.attempt import Attempt
 from outlast.agent.bulk import BulkServer
+from outlast.agent.notices.lookout import Lookout
 from outlast.agent.relocation import relocated
 from outlast.agent.standbys import Bench
 from outlast.agent.tasks import in_thread, spawn
@@ -23,6 +25,7 @@ from outlast.wire import frames, tls
 from outlast.wire.control import AttemptReport, Command, Order, Report, Stock, Survey
 from outlast.wire.launch import SHIELD_VARIABLE, WARNINGS, AgentConfig, node_log, remove_scratch
 from outlast.wire.link import Link, read_message, wait_for
+from outlast.wire.notices import gravest
 from outlast.wire.requests import Control, Fetch, Inspect, Lead, Leave, Peek, Request
 
 _IDLE_TICK = 1.0
@@ -51,6 +54,8 @@ class Node:
         self._surveying: asyncio.Task[None] | None = None
         self._obsolete_before: CheckpointId | None = None
         self._leaving: asyncio.Event | None = None
+        self._lookout: Lookout | None = None
+        self._is_signalled = False
 
     async def run(self) -> str | None:
         """Returns the reason for ending, unless it was told to."""
@@ -86,18 +91,24 @@ class Node:
 
     def _warned(self) -> None:
         self._report = replace(self._report, signals=self._report.signals + 1)
+        self._is_signalled = tpu.is_here()
         self._wake.set()
 
     def _advance(self, order: Order | None) -> None:
         if order is None:
             return
         ready, startup_error = self._start_up(order.startup)
+        lookout = self._lookout = self._lookout or Lookout(order.watch, self._config.node, self._wake.set)
+        if self._attempt:
+            self._attempt.notice = lookout.notice
+            self._is_signalled |= self._attempt.was_signalled
+            self._attempt.notice = gravest([tpu.SIGNALLED if self._is_signalled else None, lookout.notice])
         attempt = self._advance_attempt(order)
         if not self._attempt and ready:
             self._tend_scratch(order)
         if ready and (self._attempt.under_way if self._attempt else not order.survey):
             self._bench.fill(order.standby)
-        stock = self._stock if order.survey else None
+        stock = self._stock if order.survey and lookout.has_looked else None
         self._report = replace(
             self._report,
             ready=ready,
@@ -105,6 +116,8 @@ class Node:
             standby_error=self._bench.error,
             stock=stock,
             attempt=attempt,
+            notice=gravest([tpu.SIGNALLED if self._is_signalled else None, lookout.notice]),
+            notices_error=lookout.error,
         )
 
     def _start_up(self, command: Command | None) -> tuple[bool, str | None]:
@@ -121,6 +134,7 @@ class Node:
         if self._attempt and self._attempt.serial != order.serial and self._attempt.closed:
             self._attempt = None
         if not self._attempt and order.assignment and order.serial > self._last_serial:
+            self._is_signalled = False
             self._attempt = Attempt(
                 self._config, order.assignment, self._shelf, self._client, self._bench, self._wake.set
             )

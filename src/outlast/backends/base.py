@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from outlast.spec.model import Spec
 from outlast.wire.control import Address
+from outlast.wire.notices import NodeNotice
 from outlast.wire.tunnels import Tunnel
 
 Ending = Literal["node_loss", "preemption", "maintenance", "time_limit", "user", "no_capacity"]
@@ -76,6 +77,8 @@ class Machine(Struct, frozen=True):
     """`gone` is a promise that nothing of the job runs there. `stalled`: it is known not to be answering."""
     domain: str
     address: Address | None = None
+    notice: NodeNotice | None = None
+    """No attempt starts on it while this stands, so the back end must not let it stand for ever."""
 
 
 class Allocation(Struct, frozen=True):

@@ -9,7 +9,7 @@ from fcntl import LOCK_EX, LOCK_UN, flock
 from pathlib import Path
 from typing import Any, NoReturn
 
-from outlast.client import decode
+from outlast.client import decode, sigterm
 from outlast.client.slots import Mappings, Snapshot
 from outlast.errors import CheckpointError, explain, printable
 from outlast.format.identity import SHARED, Extent
@@ -50,6 +50,7 @@ class Supervised:
             self._socket.close()
             raise
         self._cells, self._lock = self._board.cells, self._board.descriptor
+        self._stop_relaying = sigterm.relay(folder)
 
     @property
     def saved_step(self) -> int | None:
@@ -126,6 +127,7 @@ class Supervised:
         self._ask(Busy(seconds))
 
     def close(self) -> None:
+        self._stop_relaying()
         self._socket.close()
         self._board.close()
         self._mappings.close()

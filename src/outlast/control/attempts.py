@@ -1,6 +1,6 @@
 """Taking an attempt through its phases."""
 
-from outlast.control import blame, machines, terms
+from outlast.control import blame, evictions, machines, terms
 from outlast.control.observation import Observation
 from outlast.control.state import Attempt, State
 from outlast.errors import Exit
@@ -43,8 +43,9 @@ def _broken(state: State, attempt: Attempt, seen: Observation, reports: Reports,
         return AttemptStopping(Phase.CLOSE, "controller_loss", "the controller ended while it was being prepared")
     if attempt.phase == Phase.PREPARE and state.ending and not attempt.plan.salvage:
         return AttemptStopping(Phase.CLOSE, state.ending.cause, state.ending.detail)
-    if seen.notice and (attempt.phase == Phase.PREPARE or terms.time_left(seen, now) <= 0):
-        return AttemptStopping(Phase.CLOSE, seen.notice.cause, seen.notice.detail)
+    notice = terms.notice(state, seen)
+    if notice and (attempt.phase == Phase.PREPARE or terms.time_left(state, seen, now) <= 0):
+        return AttemptStopping(Phase.CLOSE, notice.cause, notice.detail)
     if cut_off := blame.cut_off(reports):
         return AttemptStopping(Phase.CLOSE, "node_loss", cut_off)
     if any(report.closed for report in reports.values()):
@@ -105,9 +106,9 @@ def _starting(state: State, attempt: Attempt, reports: Reports, team: TeamReport
 
 def _running(state: State, seen: Observation, reports: Reports, team: TeamReport, now: float) -> list[Event]:
     # Under notice, an exit is neither an error nor a finish: the scheduler has signalled the workers.
-    if seen.notice:
+    if notice := terms.notice(state, seen):
         finished = state.ending is not None and state.ending.outcome == "finished"
-        return [AttemptStopping(Phase.FLUSH if finished else Phase.SAVE, seen.notice.cause, seen.notice.detail)]
+        return [AttemptStopping(Phase.FLUSH if finished else Phase.SAVE, notice.cause, notice.detail)]
     if not seen.up_to_date:
         return []
     if not team.gave_up and (finishing := _finishing(state, reports)):
@@ -149,13 +150,13 @@ def _stopping(
     if attempt.phase == Phase.SAVE:
         # An exit of 0 still means done, as long as the program cannot have heard of the stop.
         unsignalled = attempt.stop and attempt.stop.cause in ("user", "time_limit") and not state.spec.checkpoint.signal
-        if unsignalled and not seen.notice and (done := _finishing(state, reports)):
+        if unsignalled and not terms.notice(state, seen) and (done := _finishing(state, reports)):
             return done if seen.up_to_date else []
         if team.phase_done >= Phase.SAVE:
             return [AttemptStopping(Phase.FLUSH)]
         # Of the time before a deadline, half is kept for the flush.
-        if (hurried := waited >= terms.time_left(seen, now)) or waited >= terms.save_patience(state):
-            within = "the scheduler's notice" if hurried else "restart.stop_grace"
+        if (hurried := waited >= terms.time_left(state, seen, now)) or waited >= terms.save_patience(state):
+            within = "the notice" if hurried else "restart.stop_grace"
             late = ev.WarningRaised("last_save", f"no last checkpoint came within {within}")
             return [*[late] * team.checkpointing, AttemptStopping(Phase.FLUSH)]
     elif team.phase_done >= attempt.phase:
@@ -174,6 +175,9 @@ def _closing(state: State, attempt: Attempt, seen: Observation, reports: Reports
     if not all(node in reports and reports[node].closed for node in live) or not machines.are_fenced(state, seen):
         return []
     end = blame.verdict(attempt, reports, seen.team(state))
+    # The warning may come a moment after the exits that go with it.
+    if end.cause in OWN_FAULTS and (notice := evictions.notice(state, seen)):
+        end = ev.AttemptEnded(end.attempt, notice.cause, notice.detail, end.last_alive, end.step)
     if end.cause == "unusable_checkpoint" and attempt.plan.origin and not state.ending:
         return [ev.CheckpointPassedOver(attempt.plan.origin, end.detail), end]
     return [end]

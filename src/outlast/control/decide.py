@@ -8,7 +8,7 @@ which follow from the state as well, that is why a controller can die at any ins
 from typing import NamedTuple
 
 from outlast.backends.base import Release, Request
-from outlast.control import attempts, machines, policy, progress, starts
+from outlast.control import attempts, evictions, machines, policy, progress, starts
 from outlast.control.observation import Observation
 from outlast.control.state import State
 from outlast.journal.events import Event, JobEnded, WarningRaised
@@ -32,9 +32,11 @@ def decide(state: State, seen: Observation, now: float) -> Decision:
         return Decision([])
     rules = (
         progress.note,
+        evictions.note,
         machines.note,
         policy.end_if_due,
         attempts.advance,
+        evictions.leave,
         machines.provide,
         starts.plan,
         _conclude,

@@ -1,7 +1,7 @@
 """Keeping track of the job's machines, and asking for more or fewer."""
 
 from outlast.backends.base import Allocation, Machine
-from outlast.control import policy, terms
+from outlast.control import evictions, policy, terms
 from outlast.control.observation import Observation
 from outlast.control.state import Holding, State
 from outlast.errors import Exit
@@ -218,6 +218,7 @@ def _losses(
 def _lose(state: State, seen: Observation, names: list[str], cause: Cause, detail: str, now: float) -> list[Event]:
     if not names:
         return []
+    cause = evictions.cause_of_losing(state, names) if cause == "node_loss" else cause
     last_seen = now - max(map(seen.silent_for, names))
     # They went with the last controller, or since.
     if state.watched_until and all(name in state.nodes and not seen.report(name) for name in names):

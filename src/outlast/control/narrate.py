@@ -30,6 +30,8 @@ def is_news(event: Event) -> bool:
             return event.state == "WAITING_FOR_RESOURCES" or (event.state == "ACTIVE" and bool(event.reason))
         case ev.AttemptStopping():
             return event.phase == Phase.SAVE and event.cause in ("time_limit", "maintenance", "preemption")
+        case ev.NodesWarned():
+            return event.notice is not None
         case ev.WarningCleared():
             return event.topic in ("durable", "unaware")
         case ev.WarningRaised():
@@ -68,6 +70,9 @@ def narrate(event: Event) -> str:
             return f"Gave back {event.name}."
         case ev.NodeJoined():
             return f"{event.name} is up."
+        case ev.NodesWarned():
+            names = listing(list(event.names))
+            return f"Notice for {names}: {event.notice.detail}." if event.notice else f"The notice for {names} is over."
         case ev.NodesLost():
             return f"Lost {listing(list(event.names))}: {event.detail}."
         case ev.AttemptPlanned():

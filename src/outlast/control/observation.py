@@ -23,6 +23,7 @@ class Observation(Struct, frozen=True):
     queues: bool = False
     up_to_date: bool = True
     """The back end has been asked since a worker last ended. Its scheduler may have been the cause."""
+    mends: bool = False
 
     @property
     def notice(self) -> Notice | None:

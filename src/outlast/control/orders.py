@@ -26,6 +26,7 @@ from outlast.wire.control import (
     Standby,
     Survey,
 )
+from outlast.wire.notices import Watch
 from outlast.wire.worker import SETTINGS_VARIABLE, AppSettings
 
 _QUICK_GRACE = 2.0
@@ -56,6 +57,8 @@ def orders(state: State, seen: Observation, context: Context) -> dict[str, Order
     assignments = _assignments(state, attempt, seen, context, env) if attempt and preparing else {}
     members = set(attempt.plan.nodes) if attempt else set()
     vaults = {location: context.resolve_vault(location) for location in state.vaults}
+    cloud = "gce" if (spec.notices, spec.backend) == ("auto", "tpu") else spec.notices
+    watch = Watch(cloud, spec.notices_endpoint) if cloud != "none" else None
     result = {}
     for number, node in enumerate(state.nodes):
         # One node looks at durable storage for all.
@@ -73,13 +76,14 @@ def orders(state: State, seen: Observation, context: Context) -> dict[str, Order
                 survey,
                 startup,
                 standby,
+                watch=watch,
             )
         else:
             # Older pieces left on a spare matter until this attempt has protected something of its own.
             protected = state.newest("protected")
             own = attempt is not None and protected is not None and protected.attempt == attempt.plan.attempt
             result[node] = Order(
-                survey=survey, startup=startup, standby=standby, obsolete_before=protected if own else None
+                survey=survey, startup=startup, standby=standby, obsolete_before=protected if own else None, watch=watch
             )
     return result
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from outlast.control import machines, policy
+from outlast.control import evictions, machines, policy
 from outlast.control.observation import Observation
 from outlast.control.state import State
 from outlast.errors import Exit
@@ -69,7 +69,10 @@ def plan(state: State, seen: Observation, now: float) -> list[Event]:
     origin = usable[0] if usable else None
     # Numbers already in use must not come again, even if the journal is an old copy that never saw them.
     number = max([state.attempts, *(checkpoint.attempt for checkpoint in entries)]) + 1
-    nodes = _place(state, [each.name for each in allocation.machines if each.name in stock], origin, allocation.home)
+    fit = evictions.fit_for_ranks(state, seen, [each.name for each in allocation.machines if each.name in stock], now)
+    if len(fit) < state.spec.nodes:
+        return []
+    nodes = _place(state, fit, origin, allocation.home)
     start = origin.checkpoint if origin else None
     durable = _newest_durable(state, stock, usable)
     return [

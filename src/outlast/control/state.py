@@ -10,6 +10,7 @@ from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS, Cause, Event
 from outlast.journal.names import IMPORTED_VAULT, vault_of
 from outlast.spec.model import Spec
 from outlast.wire.control import Level, Phase
+from outlast.wire.notices import NodeNotice, Urgency
 
 _REMEMBERED_BLAME = 8
 _REMEMBERED_LOSSES = 64
@@ -25,6 +26,17 @@ class Mark(Struct, frozen=True):
 class LostNode(Struct, frozen=True):
     node: ev.NodeJoined
     was_worker: bool
+
+
+class Warned(Struct, frozen=True):
+    notice: NodeNotice
+    time: float
+    serial: int | None
+    """Of the attempt that it came during."""
+
+    @property
+    def is_urgent(self) -> bool:
+        return self.notice.urgency == Urgency.NOW
 
 
 class Holding(Struct):
@@ -80,6 +92,7 @@ class State(Struct):
     allocations: int = 0
     nodes: dict[str, ev.NodeJoined] = field(default_factory=dict)
     lost_nodes: dict[str, LostNode] = field(default_factory=dict)
+    warned: dict[str, Warned] = field(default_factory=dict)
     former_nodes: tuple[str, ...] = ()
     custodians: set[str] = field(default_factory=set)
     """Nodes that may hold some of the last checkpoint that an attempt both saved and protected, or of a later one."""
@@ -133,6 +146,11 @@ class State(Struct):
         """Whether scratch holds nothing newer than durable storage does."""
         local, durable = self.newest("local"), self.newest("durable")
         return local is None or (durable is not None and durable >= local)
+
+    @property
+    def going(self) -> set[str]:
+        """Nodes that their cloud will soon take away."""
+        return {name for name, each in self.warned.items() if each.notice.urgency >= Urgency.SOON}
 
     @property
     def vault(self) -> str | None:
@@ -201,6 +219,11 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
             # When all went down together, as in a reboot, their disks may well have survived.
             known = [*(state.nodes or state.placement), *state.former_nodes]
             state.holding, state.nodes, state.former_nodes = None, {}, tuple(dict.fromkeys(known))
+            state.warned = {}
+        case ev.NodesWarned(names, notice):
+            state.warned = {name: each for name, each in state.warned.items() if name not in names}
+            if notice:
+                state.warned |= dict.fromkeys(names, Warned(notice, time, state.serial if state.attempt else None))
         case ev.NodeJoined():
             state.nodes[event.name] = event
             state.custodians.add(event.name)
@@ -213,6 +236,7 @@ def _apply_to_machines(state: State, event: Event, time: float) -> None:
                 del state.shunned[:-_REMEMBERED_LOSSES]
             workers = set(state.placement)
             for name in event.names:
+                state.warned.pop(name, None)
                 if name in state.nodes:
                     state.lost_nodes[name] = LostNode(state.nodes.pop(name), name in workers)
             for name in list(state.lost_nodes)[:-_REMEMBERED_LOSSES]:
@@ -248,7 +272,9 @@ def _apply_to_attempt(state: State, event: Event, time: float) -> None:
                 attempt.stop, attempt.stop_since = event, time
             state.flush_tried |= event.phase == Phase.CLOSE and attempt.phase == Phase.FLUSH and not event.cause
             attempt.phase, attempt.phase_since = event.phase, time
-            if event.cause in ("time_limit", "preemption", "maintenance") and state.holding:
+            # A notice for some of the nodes leaves the allocation as good as it was.
+            of_all = event.cause in ("preemption", "maintenance") and state.going.isdisjoint(attempt.plan.nodes)
+            if (of_all or event.cause == "time_limit") and state.holding:
                 state.holding.outdated = state.holding.used_up = True
         case ev.AttemptEnded() if attempt:
             state.attempt = None

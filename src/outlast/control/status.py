@@ -11,7 +11,7 @@ from outlast.errors import RefusedError
 from outlast.journal import lease
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS
-from outlast.units import format_time
+from outlast.units import format_time, listing
 from outlast.wire.control import Report
 
 _PEEK_PATIENCE = 1.0
@@ -86,9 +86,16 @@ def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
             }
             for node in [*sorted(state.nodes.values(), key=lambda node: order.get(node.name, len(order))), *lost]
         ],
-        "warnings": list(state.warnings.values()),
+        "warnings": [*state.warnings.values(), *_notices(state)],
     }
     return document | (_by_scheduler(word) if word else {})
+
+
+def _notices(state: State) -> list[str]:
+    by_detail: dict[str, list[str]] = {}
+    for name, each in state.warned.items():
+        by_detail.setdefault(each.notice.detail, []).append(name)
+    return [f"notice for {listing(names)}: {detail}" for detail, names in by_detail.items()]
 
 
 def schedulers_word(directory: JobDirectory, state: State) -> Allocation | None:

@@ -1,11 +1,17 @@
 """When to start leaving machines that are about to be taken away. No I/O."""
 
 from outlast.backends.base import Notice
+from outlast.control import evictions
 from outlast.control.observation import Observation
 from outlast.control.state import State
 
 _HANDOVER = 2.5
 """To close the attempt and ask for the next allocation."""
+
+
+def notice(state: State, seen: Observation) -> Notice | None:
+    """For the whole allocation, or for nodes that the attempt cannot do without."""
+    return seen.notice or evictions.notice(state, seen)
 
 
 def last_call(state: State, seen: Observation, now: float) -> Notice | None:
@@ -30,6 +36,7 @@ def save_patience(state: State) -> float:
     return max(state.spec.restart.stop_grace, 2 * state.costs.get("local", 0))
 
 
-def time_left(seen: Observation, now: float) -> float:
+def time_left(state: State, seen: Observation, now: float) -> float:
     """For saving and flushing, before everything is killed."""
-    return seen.notice.deadline - _HANDOVER - now if seen.notice and seen.notice.deadline else float("inf")
+    found = notice(state, seen)
+    return found.deadline - _HANDOVER - now if found and found.deadline else float("inf")

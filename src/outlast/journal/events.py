@@ -7,6 +7,7 @@ from msgspec import Struct
 from outlast.format.identity import CheckpointId
 from outlast.spec.model import Spec
 from outlast.wire.control import Address, Level, Milestone, Phase, Source, WorkerExit
+from outlast.wire.notices import NodeNotice
 
 Cause = Literal[
     "user",
@@ -124,6 +125,12 @@ class NodeJoined(_Event, frozen=True):
     scratch: str
 
 
+class NodesWarned(_Event, frozen=True):
+    names: tuple[str, ...]
+    notice: NodeNotice | None
+    """None when the one before no longer stands."""
+
+
 class NodesLost(_Event, frozen=True):
     names: tuple[str, ...]
     cause: Cause
@@ -230,6 +237,7 @@ Event = (
     | AllocationAbandoned
     | AllocationReleased
     | NodeJoined
+    | NodesWarned
     | NodesLost
     | AttemptPlanned
     | AttemptLaunched

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
-from outlast.spec import hostlists
+from outlast.spec import hostlists, tpu
 from outlast.spec.document import Value, pairs_of
 from outlast.spec.model import Every, Moment
 from outlast.spec.programs import APPS
@@ -297,7 +297,8 @@ KEYS: dict[str, Reader] = {
     "restart.repair_timeout": duration(),
     "restart.hang_timeout": hang_timeout,
     "restart.preload": optional(modules, ()),
-    "notices": choice("auto", "none", **dict.fromkeys(_OFF, "none")),
+    "notices": choice("auto", "none", "gce", "azure", "aws", gcp="gce", ec2="aws", **dict.fromkeys(_OFF, "none")),
+    "notices_endpoint": optional(lambda value: tpu.endpoint(text(value))),
     "notify": optional(receivers, ()),
     "slurm.partition": optional(label),
     "slurm.account": optional(label),

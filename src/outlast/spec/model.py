@@ -109,6 +109,7 @@ class Spec(Struct, frozen=True):
     checkpoint: Checkpoint = Checkpoint()
     restart: Restart = Restart()
     notices: str = "auto"
+    notices_endpoint: str | None = None
     slurm: Slurm = Slurm()
     lsf: Lsf = Lsf()
     ssh: Ssh = Ssh()

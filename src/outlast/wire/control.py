@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from outlast.format.identity import CheckpointId, Extent, Group, Label, Piece, Span
 from outlast.format.manifest import Manifest
+from outlast.wire.notices import NodeNotice, Watch
 
 Level = Literal["local", "protected", "durable"]
 Source = Literal["scratch", "peer", "parity", "durable"]
@@ -165,6 +166,7 @@ class Order(Struct, frozen=True):
     standby: Standby | None = None
     obsolete_before: CheckpointId | None = None
     """For a node outside the attempt: what it holds of earlier checkpoints is of no more use."""
+    watch: Watch | None = None
 
 
 class WorkerExit(Struct, frozen=True):
@@ -237,3 +239,5 @@ class Report(Struct, frozen=True):
     attempt: AttemptReport | None = None
     signals: int = 0
     """How many warnings a scheduler has sent to the node."""
+    notice: NodeNotice | None = None
+    notices_error: str | None = None

@@ -108,3 +108,5 @@ class Standing(Struct, frozen=True):
     closed_at_step: int = 0
     passed_round: int = 0
     pulse: Pulse = Pulse()
+    warned: int = 0
+    """The urgency of the cloud's notice for this node."""
