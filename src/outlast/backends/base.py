@@ -105,6 +105,10 @@ class Allocation(Struct, frozen=True):
     notice: Notice | None = None
     doubt: str | None = None
     """Why the scheduler could not be asked. The rest is what was last known."""
+    refusal: str | None = None
+    """Why it has failed in a way that asking again cannot help."""
+    results_lost: bool = False
+    """It went before the outputs of the finished job had been fetched."""
 
 
 class Steering(NamedTuple):
@@ -126,6 +130,12 @@ class Backend(ABC):
     """Whether an allocation can be amended: excluded machines are then ended, and others added up to `count`."""
     queues = False
     """Whether a scheduler holds requests and runs the controller, so that none need wait outside."""
+    mends = False
+    """Whether lost machines come back. An amendment then ends the excluded ones, and starts the preferred anew."""
+    books = False
+    """Whether a request can be placed before its window opens."""
+    startup_check: tuple[str, ...] | None = None
+    """Where the machines run the startup script by themselves: a command that ends when and as it has."""
 
     @abstractmethod
     def remarks(self) -> list[str]:

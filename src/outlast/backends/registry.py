@@ -19,6 +19,10 @@ def backend_for(site: Site) -> Backend:
         from outlast.backends.ssh.backend import SshBackend
 
         return SshBackend(site)
+    if site.spec.backend == "tpu":
+        from outlast.backends.tpu.backend import TpuBackend
+
+        return TpuBackend(site)
     from outlast.backends.local import LocalBackend
 
     return LocalBackend(site)

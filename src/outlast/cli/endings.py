@@ -23,7 +23,7 @@ def report_ending(directory: JobDirectory, state: State, console: Console, *, re
         console.say(
             f"{name} finished in {format_duration(state.ended_at - state.created)}{through and f', through {through}'}."
         )
-        for pattern in state.spec.outputs if state.spec.backend == "ssh" else ():
+        for pattern in state.spec.outputs if state.spec.backend in ("ssh", "tpu") else ():
             if not (Path(state.spec.workdir, pattern).exists() or any(Path(state.spec.workdir).glob(pattern))):
                 console.say(f"Warning: nothing on the hosts matched {pattern} of `outputs`.")
     elif ending.outcome == "cancelled":

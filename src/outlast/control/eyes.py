@@ -81,7 +81,8 @@ class Agents:
         reports = [link.received for _, link in self._links.values() if link.received]
         attempts = [report.attempt for report in reports if report.attempt]
         given_up = sum(bool(each.team and each.team.gave_up) for each in attempts)
-        return sum(each.signals for each in reports), sum(len(each.exits) for each in attempts), given_up
+        signs = sum(each.signals + bool(each.startup_error) for each in reports)
+        return signs, sum(len(each.exits) for each in attempts), given_up
 
     def close(self) -> None:
         for _, link in self._links.values():
@@ -113,7 +114,7 @@ class Provider:
         self._wake.set()
 
     def note_alarms(self, alarms: tuple[int, ...]) -> None:
-        if alarms != self._alarms and self._backend.queues:
+        if alarms != self._alarms and (self._backend.queues or self._backend.mends):
             self._alarms = alarms
             self.look_now()
 
@@ -167,8 +168,10 @@ def observe(agents: Agents, provider: Provider, backend: Backend) -> Observation
         contacts,
         listening_for,
         backend.elastic,
-        provider.refusal,
+        provider.refusal or (provider.allocation.refusal if provider.allocation else None),
         provider.scratch_discarded,
         backend.queues,
         provider.up_to_date,
+        backend.mends,
+        backend.books,
     )

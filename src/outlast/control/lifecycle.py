@@ -29,6 +29,7 @@ from outlast.spec.load import default_name
 from outlast.spec.model import Spec
 from outlast.store.objects import MISSING_EXTRA
 from outlast.store.vault import Vault, newest_run
+from outlast.tpu import credentials
 from outlast.units import listing, plural
 from outlast.wire.control import Level
 
@@ -48,6 +49,8 @@ def obstacles(spec: Spec) -> list[str]:
         found.append("restart.preload needs a command like `python train.py`, with no shell syntax or launcher")
     if "://" in spec.checkpoint.durable and not find_spec("obstore"):
         found.append(f"checkpoint.durable: {MISSING_EXTRA}")
+    if spec.backend == "tpu" and (spec.tpu.endpoint or "https:").startswith("https:") and not credentials.can_be_read():
+        found.append(f"backend: {credentials.MISSING_EXTRA}")
     if is_here and (scratch := spec.checkpoint.scratch):
         existing = next(path for path in (Path(scratch), *Path(scratch).parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):

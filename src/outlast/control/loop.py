@@ -46,7 +46,7 @@ class Controller:
         self._context = Context(
             secrets,
             lambda location: job.directory.vault(location, spec),
-            _startup_argv(spec),
+            self._backend.startup_check or _startup_argv(spec),
             interpreter,
             stalls or {},
             self._backend.steering,

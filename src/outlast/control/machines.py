@@ -20,6 +20,7 @@ def note(state: State, seen: Observation, now: float) -> list[Event]:
         return [
             *_lose(state, seen, list(_in_use(state)), "node_loss", "given back", now),
             ev.AllocationReleased(name),
+            *_finish_again(state, seen),
         ]
     if holding.abandoned:
         return []
@@ -55,11 +56,11 @@ def provide(state: State, seen: Observation, now: float) -> list[Event]:
     holding, spec = state.holding, state.spec
     wanted = spec.nodes + spec.spares
     if not holding:
-        after = None if state.allocations or seen.queues else spec.capacity.valid_after
+        after = None if state.allocations or seen.queues or seen.books else spec.capacity.valid_after
         if state.ending or (after and now < after.at(state.created)):
             return []
         name = f"outlast-{state.id[:8]}-{state.allocations + 1}"
-        if seen.elastic:
+        if seen.elastic or seen.mends:
             return [ev.AllocationRequested(name, 1, wanted, state.former_nodes, ())]
         exclude, need = tuple(state.shunned), _sole_keepers(state)
         return [ev.AllocationRequested(name, 1, wanted, state.former_nodes, exclude, (), need, state.last_used_up)]
@@ -72,16 +73,34 @@ def provide(state: State, seen: Observation, now: float) -> list[Event]:
         count = len(state.nodes) if state.ending and not policy.needs_salvage(state) else wanted
         forget = tuple(name for name in allocation.dormant if name not in state.custodians)
         return [ev.AllocationRequested(request.name, request.revision + 1, count, (), tuple(holding.lost), forget)]
-    return []
+    return _mend(state, holding) if seen.mends and seen.current_allocation(state) else []
+
+
+def _mend(state: State, holding: Holding) -> list[Event]:
+    """Lost nodes are first ended, which fences them, and asked for again once their attempt is over."""
+    request, lost = holding.request, tuple(holding.lost)
+    if not lost or (state.attempt and len(lost) == len(request.exclude)):
+        return []
+    prefer, exclude = ((), lost) if state.attempt else (lost, ())
+    return [ev.AllocationRequested(request.name, request.revision + 1, request.count, prefer, exclude)]
+
+
+def _finish_again(state: State, seen: Observation) -> list[Event]:
+    """Without its outputs the job has not finished."""
+    if not (seen.allocation and seen.allocation.results_lost and state.ending and not state.ending.abrupt):
+        return []
+    message = "the machines went before the outputs were fetched, so the job goes on from its last checkpoint"
+    return [ev.JobResumed(), ev.WarningRaised("outputs", message)]
 
 
 def _give_back(state: State, seen: Observation, holding: Holding, now: float) -> list[Event]:
     name, allocation = holding.request.name, seen.current_allocation(state)
     granted = len(allocation.machines) if allocation and allocation.machines else holding.request.count
-    too_few = not seen.elastic and granted - len(holding.lost) < state.spec.nodes
+    too_few = not seen.elastic and not seen.mends and granted - len(holding.lost) < state.spec.nodes
     stop = terms.last_call(state, seen, now)
     if state.attempt:
-        unfenced = bool(state.attempt.losses) and not seen.elastic and _cannot_be_fenced(state, seen)
+        waits = seen.elastic or (seen.mends and (not state.ending or policy.needs_salvage(state)))
+        unfenced = bool(state.attempt.losses) and not waits and _cannot_be_fenced(state, seen)
         # From outside a cluster, its nodes may be out of reach. The back end can still end them.
         unheard = all(seen.silent_for(node) >= state.spec.restart.heartbeat_timeout for node in state.nodes)
         hopeless = unheard and (seen.seat != "here" or state.ending.abrupt) if state.ending else seen.seat == "vacant"

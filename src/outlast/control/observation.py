@@ -24,6 +24,7 @@ class Observation(Struct, frozen=True):
     up_to_date: bool = True
     """The back end has been asked since a worker last ended. Its scheduler may have been the cause."""
     mends: bool = False
+    books: bool = False
 
     @property
     def notice(self) -> Notice | None:

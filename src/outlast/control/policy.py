@@ -59,7 +59,8 @@ def _taken_back(state: State, seen: Observation, now: float) -> ev.JobEnding | N
 
 def _window_closed(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
     until = state.spec.capacity.valid_until
-    granted = state.serial > 0 or (state.holding is not None and state.holding.active_since is not None)
+    holding = state.holding
+    granted = state.serial > 0 or (holding and (holding.active_since is not None or holding.state == "PROVISIONING"))
     if not until or granted or now < until.at(state.created):
         return None
     detail = f"no machines were granted by capacity.valid_until ({format_time(until.at(state.created))})"
@@ -67,7 +68,10 @@ def _window_closed(state: State, seen: Observation, now: float) -> ev.JobEnding 
 
 
 def _startup_failed(state: State, seen: Observation, now: float) -> ev.JobEnding | None:
-    for node in () if state.holding and state.holding.outdated else state.nodes:
+    # A script also fails when its machine is being taken away.
+    if seen.notice or not seen.up_to_date or (state.holding and (state.holding.outdated or state.holding.abandoned)):
+        return None
+    for node in (each for each in state.nodes if each not in state.warned or not state.warned[each].is_urgent):
         if (report := seen.report(node)) and report.startup_error:
             detail = f"capacity.startup_script ended with {report.startup_error} on {node}"
             return ev.JobEnding("failed", "setup", detail, Exit.FAILED, abrupt=True, log=f"nodes/{node}.log")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from msgspec import Struct, structs
 
 from outlast.spec.model import Capacity, Checkpoint, Lsf, Moment, Restart, Slurm, Spec, Ssh
+from outlast.spec.tpu import Tpu
 from outlast.units import format_duration, format_time
 
 
@@ -22,7 +23,7 @@ def changes(old: Spec, new: Spec) -> list[str]:
 def _flatten(section: Struct, prefix: str) -> Iterator[tuple[str, object]]:
     for field in structs.fields(section):
         value = getattr(section, field.name)
-        if isinstance(value, Capacity | Checkpoint | Restart | Slurm | Lsf | Ssh):
+        if isinstance(value, Capacity | Checkpoint | Restart | Slurm | Lsf | Ssh | Tpu):
             yield from _flatten(value, f"{field.name}.")
         elif field.name == "notify":
             yield field.name, "; ".join(map(str, value)) or None

@@ -71,6 +71,10 @@ class choice:
         raise ValueError(f"{text(value)!r} is not one of {', '.join(self.options)}.{hint}")
 
 
+def switch(value: Value) -> bool:
+    return choice("true", "false", yes="true", on="true", no="false", off="false")(value) == "true"
+
+
 def _whole_number(word: str, least: int, most: int) -> int:
     if re.fullmatch(r"[+-]?\d{1,18}(_\d{3})*(\.0{1,2})?", word, re.ASCII):
         number = int(word.partition(".")[0])
@@ -268,7 +272,7 @@ KEYS: dict[str, Reader] = {
     "sync": optional(words, ()),
     "outputs": optional(words, ()),
     "app": choice("auto", "generic", *APPS),
-    "backend": choice("auto", "local", "slurm", "lsf", "ssh"),
+    "backend": choice("auto", "local", "slurm", "lsf", "ssh", "tpu"),
     "nodes": count(1),
     "spares": count(0),
     "tasks_per_node": count(1, 4096),
@@ -311,5 +315,15 @@ KEYS: dict[str, Reader] = {
     "ssh.options": optional(options, ()),
     "ssh.python": optional(label),
     "ssh.directory": label,
+    "tpu.project": lambda value: tpu.project(text(value)),
+    "tpu.zone": lambda value: tpu.zone(text(value)),
+    "tpu.accelerator_type": lambda value: tpu.accelerator_type(text(value)),
+    "tpu.runtime_version": label,
+    "tpu.network": optional(label),
+    "tpu.subnetwork": optional(label),
+    "tpu.endpoint": optional(lambda value: tpu.endpoint(text(value))),
+    "tpu.service_account": optional(label),
+    "tpu.internal_ips": switch,
+    "tpu.autocheckpoint": switch,
 }
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

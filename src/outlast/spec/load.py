@@ -12,7 +12,7 @@ import msgspec
 
 from outlast.errors import UsageError
 from outlast.format.identity import MOST_RANKS
-from outlast.spec import commands, document, keys, programs
+from outlast.spec import commands, document, keys, programs, tpu
 from outlast.spec.document import Pair, Value
 from outlast.spec.model import Spec, fingerprint
 from outlast.spec.surroundings import surroundings
@@ -169,13 +169,17 @@ class _Settings:
         spares, hosts = values.get("spares") or 0, values.get("ssh.hosts", ())
         if here and here.backend == values["backend"] and "nodes" not in values:
             values["nodes"] = max(1, len(here.nodes) - spares)
-        if values["backend"] != "ssh" or hosts is None:
+        if values["backend"] == "tpu":
+            for key, mistake in tpu.complete(values):
+                self._complain(key, mistake)
+        elif values["backend"] == "ssh" and hosts is not None:
+            wanted = (values.setdefault("nodes", max(1, len(hosts) - spares)) or 1) + spares
+            if not hosts:
+                self._complain("backend", "ssh needs a list of machines in ssh.hosts")
+            elif len(hosts) < wanted:
+                self._complain("ssh.hosts", f"lists {len(hosts)}, and nodes and spares come to {wanted}")
+        else:
             return
-        wanted = (values.setdefault("nodes", max(1, len(hosts) - spares)) or 1) + spares
-        if not hosts:
-            self._complain("backend", "ssh needs a list of machines in ssh.hosts")
-        elif len(hosts) < wanted:
-            self._complain("ssh.hosts", f"lists {len(hosts)}, and nodes and spares come to {wanted}")
         for key in ("sync", "outputs"):
             for pattern in map(PurePath, values.get(key) or ()):
                 if pattern.is_absolute() or ".." in pattern.parts or any("**" in p != "**" for p in pattern.parts):

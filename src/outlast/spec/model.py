@@ -10,6 +10,7 @@ from msgspec import Struct, field
 
 from outlast.spec import programs
 from outlast.spec.receivers import Receiver
+from outlast.spec.tpu import Tpu
 from outlast.units import format_duration, plural
 
 
@@ -113,6 +114,7 @@ class Spec(Struct, frozen=True):
     slurm: Slurm = Slurm()
     lsf: Lsf = Lsf()
     ssh: Ssh = Ssh()
+    tpu: Tpu = Tpu()
     notify: tuple[Receiver, ...] = ()
     inputs: dict[str, str] = field(default_factory=dict)
     """No key of the job file: digests of a simulation's input files, where they can be told before it runs."""
