@@ -1,5 +1,6 @@
 """Google's application default credentials."""
 
+from importlib.util import find_spec
 from typing import Any
 
 from outlast.errors import RefusedError
@@ -9,6 +10,10 @@ MISSING_EXTRA = "Cloud TPU needs google-auth: pip install 'outlast[tpu]'"
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _LOG_IN = "Run `gcloud auth application-default login`, or name a key in GOOGLE_APPLICATION_CREDENTIALS"
 _UNAUTHENTICATED = 16
+
+
+def can_be_read() -> bool:
+    return all(map(find_spec, ("google", "requests"))) and find_spec("google.auth") is not None
 
 
 class Credentials:
