@@ -44,7 +44,7 @@ def notice(state: State, seen: Observation) -> Notice | None:
     # A deadline that had all but passed when we heard of it is no reason not to try a save.
     warnings = (state.warned[name] for name in names if state.warned[name].serial == state.serial)
     deadlines = (end for each in warnings if (end := each.notice.deadline) and end > each.time + _TOO_LITTLE_TIME)
-    return Notice(found.cause, f"a {found.cause} notice for {listing(names)}", min(deadlines, default=None))
+    return Notice(found.cause, f"a {found.cause} notice for {listing(names, 3)}", min(deadlines, default=None))
 
 
 def leave(state: State, seen: Observation, now: float) -> list[Event]:

@@ -179,11 +179,13 @@ class TpuBackend(Backend):
         trouble = found.reason or fleet.few(self._crew.complaints) or missing
         gap, self._looked_at = min(_LONGEST_GAP, now - self._looked_at), now
         self._troubled_for = self._troubled_for + gap if trouble else 0
-        if worn := [name for name, each in records.workers.items() if each.losses >= _LOSSES_TO_REPLACE]:
+        worn = [name for name, each in records.workers.items() if each.losses >= _LOSSES_TO_REPLACE]
+        # With no durable storage, a poor slice that has the checkpoint is better than a good one without.
+        if worn and self._site.spec.checkpoint.durable != "none":
             return Verdict("FAILED", f"{worn[0]} has been lost {_LOSSES_TO_REPLACE} times")
         if not trouble or self._troubled_for < timeout:
             return found
-        reason = f"still, after {format_duration(timeout)} (restart.repair_timeout), {trouble}"
+        reason = f"it was not repaired within {format_duration(timeout)} (restart.repair_timeout): {trouble}"
         if not found.reason and not any(each.address for each in records.workers.values()):
             records.unreached += 1
             if records.unreached > 1:

@@ -43,8 +43,10 @@ class Clerk:
         is_pending = self._is_being_made()
         if not (found := self._find()):
             return Sighting(None, {}, self._error, is_pending)
-        has_nodes = found.state.state in ("ACTIVE", "SUSPENDING")
-        return Sighting(found, {name: self.client.node(name) for name in found.node_ids} if has_nodes else {})
+        has_nodes = found.state.state == "ACTIVE"
+        nodes = {name: self.client.node(name) for name in found.node_ids} if has_nodes else {}
+        # A node that has gone since the first answer has left its reason in the request.
+        return Sighting(self._find() if None in nodes.values() else found, nodes)
 
     def withdraw(self) -> bool:
         """One step towards its deletion. True once it is gone."""

@@ -66,6 +66,7 @@ def refusal(error: Status, closes: float | None, now: float, *, has_been_granted
 def _of_nodes(resource: QueuedResource, nodes: dict[str, Node | None], *, had_nodes: bool) -> Verdict:
     """The request's state lags behind its nodes'. An ACTIVE verdict with a reason is a slice in trouble."""
     is_spot = resource.tier == "spot"
+    nodes = {"the TPU" if len(nodes) == 1 else name: node for name, node in nodes.items()}
     for name, node in nodes.items():
         if node.state in _ENDED or (is_spot and node.state in _ENDED_IF_SPOT) if node else had_nodes:
             if node and (node.state == "PREEMPTED" or (is_spot and node.state != "UNKNOWN")):
