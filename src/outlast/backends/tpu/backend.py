@@ -216,7 +216,7 @@ class TpuBackend(Backend):
         return "SUSPENDED", None
 
     def _remark(self) -> str:
-        return fleet.few(self._crew.complaints) or _UNVERIFIED * self._crew.access.is_unverified
+        return fleet.few([*[_UNVERIFIED] * self._crew.access.is_unverified, *self._crew.complaints])
 
     def _leave_the_workers(self, request: Request, release: Release) -> None:
         try:

@@ -1,0 +1,271 @@
+"""The back end's dealings with the service: nothing is leaked, made twice, or taken from someone else."""
+
+import itertools
+import json
+import threading
+import time
+
+import pytest
+from clusters.discovery import check
+from clusters.tpu import PARENT, PROJECT, ZONE, shared_data
+from lab import until
+from msgspec.structs import replace
+
+from outlast.backends.base import Release, Request
+from outlast.backends.tpu import verdict
+from outlast.backends.tpu.clerk import Sighting
+from outlast.control.job import backend_of
+from outlast.errors import UsageError
+from outlast.journal.directory import JobDirectory
+from outlast.spec.load import load
+from outlast.spec.model import Capacity, Spec
+from outlast.spec.tpu import Tpu, shape_of
+from outlast.tpu.errors import Status
+from outlast.tpu.resources import Node, QueuedResource, parse
+
+
+class Crash(BaseException):
+    pass
+
+
+@pytest.fixture
+def backend(tmp_path, monkeypatch):
+    """As each new controller of one job has it."""
+    monkeypatch.setattr("outlast.backends.tpu.clerk._FIRST_PAUSE", 0.01)
+
+    def make(cloud, folder="job", kind="v4-8", tpu=None, **settings):
+        section = replace(Tpu(PROJECT, ZONE, kind, "r", endpoint=cloud.endpoint), **tpu or {})
+        spec = Spec("true", "job", str(tmp_path), backend="tpu", tpu=section, notices="none", **settings)
+        return backend_of(JobDirectory(tmp_path / folder), "0123456789abcdef", spec)
+
+    return make
+
+
+def _asked_until(state, backend, request=None):
+    backend.request(request or Request("a", 1, 1))
+    return until(lambda: (found := backend.observe("a")).state == state and found, state)
+
+
+def _give_back(backend, name="a"):
+    until(lambda: backend.release(Release(name)) or backend.observe(name).state == "ABSENT", "the deletion")
+
+
+@pytest.mark.parametrize("carries_on", [True, False], ids=["resumed", "cancelled"])
+def test_a_crash_at_any_write_or_call_leaks_nothing_and_doubles_nothing(emulate, backend, monkeypatch, carries_on):
+    from outlast import disk
+    from outlast.tpu.transport import Transport
+
+    cloud, fuse = emulate(capacity=0), [0]
+
+    def tripwired(function):
+        def call(*arguments, **named):
+            for is_done in (False, True):
+                result = function(*arguments, **named) if is_done else None
+                fuse[0] -= 1
+                if fuse[0] == 0:
+                    raise Crash
+            return result
+
+        return call
+
+    monkeypatch.setattr(disk, "write", tripwired(disk.write))
+    monkeypatch.setattr(Transport, "call", tripwired(Transport.call))
+    for step in itertools.count(1):
+        fuse[0], folder, was_releasing = step, f"job-{step}", False
+        cloud.told.clear()
+        try:
+            _asked_until("WAITING_FOR_RESOURCES", first := backend(cloud, folder))
+            was_releasing = True
+            _give_back(first)
+            break
+        except Crash:
+            if carries_on and not was_releasing:
+                _asked_until("WAITING_FOR_RESOURCES", backend(cloud, folder))
+            _give_back(backend(cloud, folder))
+        assert cloud.states() == {}
+        assert len(cloud.made()) in ((1,) if carries_on else (0, 1))
+    assert step > 20
+
+
+def test_a_create_that_lands_after_the_job_has_given_up_makes_nothing(cloud, backend, monkeypatch):
+    gate, has_landed = threading.Event(), threading.Event()
+
+    def hold_the_first(call):
+        if call is cloud.calls[0]:
+            gate.wait()
+
+    cloud.before, cloud.after = hold_the_first, lambda call: call is cloud.calls[0] and has_landed.set()
+    with monkeypatch.context() as patch:
+        patch.setattr("outlast.tpu.transport._PATIENCE", 0.2)
+        (first := backend(cloud)).request(Request("a", 1, 1))
+        found = first.observe("a")
+    assert (found.state, bool(found.doubt), found.refusal) == ("UNKNOWN", True, None)
+    _give_back(backend(cloud))
+    gate.set()
+    until(has_landed.is_set)
+    assert cloud.states() == {}
+
+
+def test_a_slow_create_is_no_failure(emulate, backend, monkeypatch):
+    cloud = emulate(capacity=0)
+    cloud.inject("delay", duration=600, method="create")
+    with monkeypatch.context() as patch:
+        patch.setattr("outlast.tpu.transport._PATIENCE", 0.2)
+        (made := backend(cloud)).request(Request("a", 1, 1))
+        assert made.observe("a").doubt
+    _asked_until("WAITING_FOR_RESOURCES", made)
+    assert cloud.made() == ["a"]
+    assert not [call for call in cloud.calls if call.method == "DELETE"]
+
+
+def test_a_request_that_is_being_provisioned_is_deleted_once_it_can_be(emulate, backend):
+    cloud = emulate(capacity=0)
+    _asked_until("WAITING_FOR_RESOURCES", made := backend(cloud))
+    with cloud.turn:
+        cloud.cloud.limits.capacity = 1
+        cloud.cloud.advance(time.time())
+        cloud.cloud.limits.pace = 1e6
+    made.release(Release("a"))
+    assert (made.observe("a").state, cloud.states()) == ("SUSPENDING", {"a": "PROVISIONING"})
+    cloud.cloud.limits.pace = 0
+    # Settings that have changed meanwhile do not make it look in the wrong place.
+    _give_back(backend(cloud, tpu={"zone": "us-east1-d"}))
+    assert cloud.states() == {}
+
+
+def test_someone_elses_request_of_the_same_name_is_neither_used_nor_deleted(emulate, backend):
+    cloud = emulate(capacity=0)
+    _asked_until("WAITING_FOR_RESOURCES", backend(cloud, "a lost job directory"))
+    assert "not made from this job directory" in _asked_until("FAILED", made := backend(cloud)).refusal
+    _give_back(made)
+
+    del cloud.cloud.requests[f"{PARENT}/queuedResources/a"]
+    _asked_until("WAITING_FOR_RESOURCES", made)
+    with cloud.turn:
+        del cloud.cloud.requests[f"{PARENT}/queuedResources/a"]
+    cloud.ask("a")
+    assert (made.observe("a").state, made.observe("a").refusal) == ("FAILED", None)
+    _give_back(made)
+    assert list(cloud.states()) == ["a"]
+    assert not [call for call in cloud.calls if call.method == "DELETE"]
+
+
+def test_what_can_succeed_is_asked_for_again_after_a_pause(cloud, backend, monkeypatch):
+    monkeypatch.setattr("outlast.backends.tpu.clerk._FIRST_PAUSE", 600)
+    cloud.inject("failure", status="RESOURCE_EXHAUSTED")
+    assert _asked_until("FAILED", made := backend(cloud)).refusal is None
+    _give_back(made)
+    assert "the last request failed" in _asked_until("WAITING_FOR_RESOURCES", backend(cloud)).reason
+    assert cloud.made() == ["a"]
+
+
+def test_the_request_has_all_that_the_job_file_asks_for(emulate, backend):
+    cloud, capacity = emulate(reserved=1), Capacity("reserved", startup_script="pip install jax")
+    made = backend(cloud, kind="v4-16", tpu={"network": "net", "subnetwork": "sub"}, capacity=capacity)
+    request = Request("a", 1, 4, window=(4e9, 5e9))
+    _asked_until("WAITING_FOR_RESOURCES", made, request)
+    body = cloud.calls[0].body
+    (spec,) = body["tpu"]["nodeSpec"]
+    assert (spec["multisliceParams"], spec["node"]["networkConfig"]["subnetwork"]) == ({"nodeCount": 2}, "sub")
+    assert "pip install jax" in spec["node"]["metadata"]["startup-script"]
+    assert body["reservationName"] == f"{PARENT}/reservations/-"
+    assert body["queueingPolicy"]["validInterval"]["startTime"] == "2096-10-02T07:06:40.000Z"
+    assert json.loads(made.render(request).partition("\n")[2]).keys() == body.keys()
+    _give_back(made)
+    for call in cloud.calls:
+        check(shared_data("tpu.v2.json"), call)
+
+
+@pytest.mark.parametrize(
+    ("limits", "keys", "words"),
+    [
+        ({"quota": 0}, {}, "quota is used up"),
+        ({"capacity": 0}, {"capacity": {"valid_until": "3s"}}, "capacity.valid_until"),
+        ({}, {"tpu": {"accelerator_type": "v4-512"}}, "default limit of 384"),
+        ({}, {"tpu": {"endpoint": "http://127.0.0.1:1"}}, "Check tpu.endpoint"),
+        ({}, {"ssh": {"python": "no-such-python"}, "restart": {"repair_timeout": "2s"}}, "no Python 3.11"),
+    ],
+    ids=["quota", "window", "size", "endpoint", "python"],
+)
+def test_what_cannot_succeed_ends_the_job_with_its_own_reason(tpu_lab, limits, keys, words):
+    lab = tpu_lab(**limits)
+    lab.job(**keys)
+    assert words in lab.outlast("run", code=3).err
+    assert lab.cloud.states() == {}
+    assert len(lab.cloud.made()) <= 1
+
+
+def test_a_window_is_booked_ahead_and_cancel_withdraws_it(tpu_lab):
+    lab = tpu_lab()
+    lab.job(capacity={"valid_after": "6h"})
+    lab.outlast("submit")
+    lab.when(lambda now: now.holding and now.holding.state == "WAITING_FOR_RESOURCES")
+    assert list(lab.cloud.calls[0].body["queueingPolicy"]) == ["validAfterTime"]
+    lab.outlast("cancel")
+    lab.leaves_the_queue()
+
+
+@pytest.mark.parametrize(
+    ("code", "message", "at_first", "later"),
+    [
+        (8, "Quota 'TPUV4sPreemptiblePodPerProjectPerRegionForTPUAPI' exhausted.\n Limit 8 in region x", True, False),
+        (8, "Quota limit 'TPUV6EPreemptiblePerProjectPerRegionForTPUAPI' has been exceeded. Limit: 0", True, False),
+        (8, "Quota exceeded for quota metric 'Requests' and limit 'Requests per minute'", False, False),
+        (8, 'There is no more capacity in the zone "us-central1-b"', False, False),
+        (13, "An internal error has occurred", False, False),
+        (3, "Cloud TPU received a bad request", True, True),
+        (7, "The service agent lacks a role", True, True),
+    ],
+)
+def test_which_errors_are_final(code, message, at_first, later):
+    found = [verdict.refusal(Status(code, message), None, 0, has_been_granted=each) for each in (False, True)]
+    assert list(map(bool, found)) == [at_first, later]
+
+
+@pytest.mark.parametrize(
+    ("is_spot", "node", "state", "cause"),
+    [
+        (True, {"state": "PREEMPTED"}, "SUSPENDING", "preemption"),
+        (True, {"state": "STOPPED"}, "SUSPENDING", "preemption"),
+        (True, {"state": "TERMINATED"}, "SUSPENDING", "preemption"),
+        (False, {"state": "TERMINATED"}, "ACTIVE", "maintenance"),
+        (False, {"state": "UNKNOWN"}, "SUSPENDING", "node_loss"),
+        (False, {"state": "READY", "health": "UNHEALTHY_MAINTENANCE"}, "ACTIVE", "maintenance"),
+        (False, {"state": "READY", "healthDescription": "The TPU had a maintenance event at 2022"}, "ACTIVE", "node_loss"),
+        (False, {"state": "SOMETHING_NEW"}, "ACTIVE", "node_loss"),
+        (False, None, "SUSPENDING", "node_loss"),
+    ],
+)
+def test_what_a_node_says_while_its_request_is_still_active(is_spot, node, state, cause):
+    resource = parse({"name": "a", "state": {"state": "ACTIVE"}, "spot": {} if is_spot else None}, QueuedResource)
+    found = verdict.of(Sighting(resource, {"a": node and parse(node, Node)}), had_nodes=True)
+    assert (found.state, found.cause) == (state, cause)
+
+
+def test_workers_of_a_slice():
+    sizes = {"v2-8": 1, "v3-32": 4, "v4-4096": 512, "v5p-16": 2, "v5litepod-1": 1, "v6e-8": 1, "v6e-16": 4}
+    assert {kind: shape_of(kind).workers for kind in sizes} == sizes
+
+
+@pytest.mark.parametrize(
+    ("lines", "words"),
+    [
+        ("nodes: 6", "a v5litepod-16 has 4 workers, not 6"),
+        ("spares: 1", "no use for spares"),
+        ("capacity.tier: spot", "Set checkpoint.durable"),
+        ("notices: aws", "from gce"),
+        ("outputs: [/etc]", "within workdir"),
+        ("tpu.internal_ips: maybe", "not one of true, false"),
+    ],
+)
+def test_the_job_file(tmp_path, monkeypatch, lines, words):
+    file = tmp_path / "job.yaml"
+    file.write_text(text := "command: x\nbackend: tpu\ntpu: {accelerator_type: v5e-16, runtime_version: r}\n")
+    with pytest.raises(UsageError, match=r"tpu needs tpu\.project, tpu\.zone"):
+        load(file)
+    monkeypatch.setenv("CLOUDSDK_CORE_PROJECT", PROJECT)
+    monkeypatch.setenv("CLOUDSDK_COMPUTE_ZONE", ZONE)
+    assert (load(file).nodes, load(file).tpu.zone) == (4, ZONE)
+    file.write_text(text + lines)
+    with pytest.raises(UsageError, match=f"job.yaml:4: .*{words}"):
+        load(file)
