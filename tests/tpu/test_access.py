@@ -57,8 +57,6 @@ def google(tmp_path, monkeypatch):
     (tmp_path / "account").write_text(json.dumps(account | {"token_uri": servers[1].url}))
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "account"))
-    # google-auth would ask Google where this account may be used.
-    monkeypatch.setenv("GOOGLE_AUTH_TRUST_BOUNDARY_ENABLED", "false")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     yield servers
     for server in servers:

@@ -194,7 +194,7 @@ def test_outputs_that_go_with_the_slice_are_made_again(tpu_lab):
     lab.job(capacity={"tier": "spot"})
     run = lab.start("run")
     lab.when(lambda now: now.newest("durable"))
-    # The job finishes with no controller, and the next one learns of that just as the slice goes.
+    # With a folder in its way, the fetch is sure to be unfinished when the slice goes.
     (output := lab.work / "result-0.json").mkdir()
     lab.finish_at(0)
     lab.when(lambda now: now.ending and now.holding.abandoned and "backend" in now.warnings)
@@ -204,6 +204,14 @@ def test_outputs_that_go_with_the_slice_are_made_again(tpu_lab):
     assert "before the outputs were fetched" in lab.outlast("run").err
     lab.finish(1)
     assert len(lab.cloud.made()) == 2
+
+
+def test_outputs_that_cannot_be_fetched_fail_the_job_and_do_not_keep_the_slice(tpu_lab):
+    lab = tpu_lab()
+    lab.job("echo done > result-0.json", restart={"repair_timeout": "3s"}, sync=["ring.py"])
+    (lab.work / "result-0.json").mkdir()
+    assert "the outputs have yet to be fetched" in lab.outlast("run", code=3).err.partition("job failed")[2]
+    lab.leaves_the_queue()
 
 
 def test_a_job_that_finishes_unattended_is_not_run_again_and_a_stale_lock_holds_none_up(tpu_lab):

@@ -87,6 +87,7 @@ class Emulator:
         with self.turn:
             if self._closed.is_set():
                 raise ApiError("UNAVAILABLE", "The emulator is stopping.")
+            self.cloud.advance(time.time())
             if (call.method, call.path) == ("POST", "/v2/entries:list"):
                 return logbook.entries(self.cloud.audit_log, call.body)
             return self._api.answer(call)

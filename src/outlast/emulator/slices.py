@@ -106,7 +106,7 @@ class Slice:
             "id": str(self.number),
             "state": self.state,
             "createTime": format_time(self.created),
-            "apiVersion": "V2",
+            "apiVersion": "V2" if version == "v2" else "V2_ALPHA1",
             "queuedResource": self.owner,
             "schedulingConfig": {} if self.tier == "on-demand" else {self.tier: True},
         }

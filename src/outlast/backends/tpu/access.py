@@ -64,7 +64,7 @@ class Access:
             host = endpoint.ip_address if self._site.spec.tpu.internal_ips else endpoint.access_config.external_ip
             if not _is_address(host) or not _is_address(endpoint.ip_address):
                 continue
-            has_sshd = not root or bool(keys)
+            has_sshd = not root or bool(endpoint.port)
             if root:
                 _require_ours(Path(root))
             if not has_sshd or self._pin(name, keys, are_blocked=published is None):

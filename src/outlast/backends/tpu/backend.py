@@ -57,6 +57,7 @@ class TpuBackend(Backend):
         self._troubled_for, self._looked_at = 0.0, time.monotonic()
         self._leaving_at: float | None = None
         self._releasing_since: float | None = None
+        self._unfetched = ""
 
     def remarks(self) -> list[str]:
         spec, found = self._site.spec, []
@@ -93,7 +94,8 @@ class TpuBackend(Backend):
     def observe(self, name: str) -> Allocation:
         records, request = self._records, self._records.request
         if not request or request.name != name or not records.booking:
-            return Allocation(name, "ABSENT", results_lost=records.results_lost == name)
+            is_lost = records.results_lost == name
+            return Allocation(name, "ABSENT", results_lost=is_lost, refusal=self._refusal if is_lost else None)
         if records.booking.is_withdrawn:
             return Allocation(name, "SUSPENDING", request.revision)
         # The workers first, so that the service's word is the later one, and explains what they show.
@@ -176,7 +178,7 @@ class TpuBackend(Backend):
     def _with_patience(self, found: Verdict, request: Request) -> Verdict:
         records, timeout, now = self._records, self._site.spec.restart.repair_timeout, time.monotonic()
         missing = "not every worker has an address and a host key" * (len(records.workers) < request.count)
-        trouble = found.reason or fleet.few(self._crew.complaints) or missing
+        trouble = found.reason or self._unfetched or fleet.few(self._crew.complaints) or missing
         gap, self._looked_at = min(_LONGEST_GAP, now - self._looked_at), now
         self._troubled_for = self._troubled_for + gap if trouble else 0
         worn = [name for name, each in records.workers.items() if each.losses >= _LOSSES_TO_REPLACE]
@@ -186,6 +188,8 @@ class TpuBackend(Backend):
         if not trouble or self._troubled_for < timeout:
             return found
         reason = f"it was not repaired within {format_duration(timeout)} (restart.repair_timeout): {trouble}"
+        if not found.reason and self._unfetched:
+            raise RefusedError(f"the TPU was given up after restart.repair_timeout, though {trouble}")
         if not found.reason and not any(each.address for each in records.workers.values()):
             records.unreached += 1
             if records.unreached > 1:
@@ -222,7 +226,8 @@ class TpuBackend(Backend):
         try:
             if release.results_on or self._verdict.state not in ("FAILED", "SUSPENDED"):
                 self._crew.fetch_results(release)
-        except ConnectionError:
+        except ConnectionError as error:
+            self._unfetched = str(error)
             # The disks outlast a maintenance, so the outputs are worth waiting for as long as the slice is.
             self._ask_the_service(request)
             if self._verdict.state == "ACTIVE":

@@ -57,6 +57,7 @@ class Crew:
             worker = self._records.workers[name]
             worker.life, worker.address = request.revision, None
             worker.losses += worker.node not in self._in_maintenance
+            self._records.descriptions.pop(worker.node, None)
 
     def tend(self, request: Request) -> None:
         """A round of whatever each worker needs. It does not wait long for any."""
@@ -120,17 +121,12 @@ class Crew:
 
     def _note_maintenance(self, request: Request, nodes: dict[str, Node]) -> None:
         """One that came and went between two looks shows only as a new description, beside agents that are gone."""
-        known, workers = self._records.descriptions, self._records.workers
-        broken = {workers[each.name].node for each in self.machines(request) if each.health in ("gone", "stalled")}
-        broken |= {workers[name].node for name, host in self._hosts.items() if host.trouble and workers[name].address}
+        broken = {self._records.workers[each.name].node for each in self.machines(request) if each.health == "gone"}
+        self._in_maintenance = set()
         for name, node in nodes.items():
-            if name not in broken and not is_in_maintenance(node):
-                known[name] = node.health_description
-        self._in_maintenance = {
-            name
-            for name, node in nodes.items()
-            if is_in_maintenance(node) or (node.last_maintenance and known.get(name) != node.health_description)
-        }
+            is_news = self._records.descriptions.setdefault(name, node.health_description) != node.health_description
+            if is_in_maintenance(node) or (is_news and node.last_maintenance and name in broken):
+                self._in_maintenance.add(name)
 
     def _set_log_aside(self, name: str) -> None:
         """It is of a worker of the same name, in an earlier slice."""

@@ -69,7 +69,7 @@ class Records(Struct):
     booking: Booking | None = None
     workers: dict[str, Worker] = field(default_factory=dict)
     descriptions: dict[str, str] = field(default_factory=dict)
-    """Of each node's health, when all its agents last ran."""
+    """Of each node's health, as it was when its agents were started."""
     results_lost: str | None = None
     """The allocation that went before the finished job's outputs were fetched."""
     has_been_answered: bool = False
