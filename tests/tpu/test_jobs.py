@@ -226,7 +226,7 @@ def test_a_job_that_finishes_unattended_is_not_run_again_and_a_stale_lock_holds_
         fcntl.flock(held, fcntl.LOCK_EX)
         kill(lab.state().nodes["tpu-worker-0"].agent_pid)
         log = lab.directory().logs / "nodes" / "tpu-worker-0.log"
-        until(lambda: "another process holds" in log.read_text(), "the wait for the device")
+        until(lambda: log.exists() and "another process holds" in log.read_text(), "the wait for the device")
         assert lab.state().attempts == 1
     lab.progresses(2)
     assert not lock.exists()
@@ -281,6 +281,7 @@ from jax.experimental import multihost_utils
 
 # JAX asks the metadata server only where it has found a chip.
 cloud_tpu_cluster.running_in_cloud_tpu_vm = True
+os.environ.pop("TPU_SKIP_MDS_QUERY", None)
 assert os.environ["GCE_METADATA_IP"].startswith("127.0.0.1:")
 jax.distributed.initialize()
 ranks = multihost_utils.process_allgather(int(os.environ["OUTLAST_RANK"]))

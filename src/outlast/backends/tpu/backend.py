@@ -92,6 +92,8 @@ class TpuBackend(Backend):
         self._store.save()
 
     def observe(self, name: str) -> Allocation:
+        if self._records.booking and self._records.booking.is_withdrawn:
+            self._withdraw()
         records, request = self._records, self._records.request
         if not request or request.name != name or not records.booking:
             is_lost = records.results_lost == name
@@ -118,7 +120,7 @@ class TpuBackend(Backend):
         )
 
     def release(self, release: Release) -> None:
-        """It takes one step. The allocation is ABSENT once the service no longer has the request."""
+        """It only begins the deletion. The allocation is ABSENT once the service no longer has the request."""
         records, request = self._records, self._records.request
         if not request or request.name != release.name or not self._clerk:
             return
@@ -128,14 +130,7 @@ class TpuBackend(Backend):
             # The controller calls again at once, and a deletion takes minutes.
             time.sleep(min(self.poll_intervals[1], 0.05 + (time.monotonic() - self._releasing_since) / 8))
         self._releasing_since = self._releasing_since or time.monotonic()
-        try:
-            if not self._clerk.withdraw():
-                return
-        except ServiceError as error:
-            # Someone may yet log in again, or grant the role; nobody else will delete it.
-            raise ConnectionError(f"{release.name} cannot be deleted: {error}") from None
-        records.request = records.booking = self._clerk = None
-        self._store.save()
+        self._withdraw()
 
     def discard_scratch(self) -> None:
         """It has gone with the slice."""
@@ -148,6 +143,17 @@ class TpuBackend(Backend):
 
     def tunnel(self, node: str, address: Address) -> Tunnel | None:
         return self._crew.tunnel(node, address)
+
+    def _withdraw(self) -> None:
+        assert self._clerk
+        try:
+            is_gone = self._clerk.withdraw()
+        except ServiceError as error:
+            # Someone may yet log in again, or grant the role; nobody else will delete it.
+            raise ConnectionError(f"the TPU cannot be deleted: {error}") from None
+        if is_gone:
+            self._records.request = self._records.booking = self._clerk = None
+            self._store.save()
 
     def _ask_the_service(self, request: Request) -> str | None:
         """Brings the verdict up to date, or says why it could not."""
