@@ -10,7 +10,8 @@ def check(document, call, reply=None):
     (method,) = (
         each
         for each in _methods(document)
-        if each["httpMethod"] == call.method and re.fullmatch(re.sub(r"{\w+}", "[^/:]+", each["flatPath"]), call.path[1:])
+        if each["httpMethod"] == call.method
+        and re.fullmatch(re.sub(r"{\w+}", "[^/:]+", each["flatPath"]), call.path[1:])
     )
     assert set(call.query) <= {name for name, each in method["parameters"].items() if each["location"] == "query"}
     if "request" in method:

@@ -108,7 +108,11 @@ CASES = {
     "gce preemption": (gce, lambda: {f"{GCE}/preempted": "TRUE"}, ("preemption", NOW)),
     "gce stop": (gce, lambda: {f"{GCE}/maintenance-event": "TERMINATE_ON_HOST_MAINTENANCE"}, ("maintenance", SOON)),
     "gce migration": (gce, lambda: {f"{GCE}/maintenance-event": "MIGRATE_ON_HOST_MAINTENANCE"}, None),
-    "gce next week": (gce, lambda: _upcoming(7e5, "window_start_time", can_reschedule="true"), ("maintenance", PLANNED)),
+    "gce next week": (
+        gce,
+        lambda: _upcoming(7e5, "window_start_time", can_reschedule="true"),
+        ("maintenance", PLANNED),
+    ),
     "gce window": (gce, lambda: _upcoming(-60), ("maintenance", SOON)),
     "gce ongoing": (gce, lambda: _upcoming(-60, maintenance_status="ONGOING"), ("maintenance", NOW)),
     "gce planned migration": (gce, lambda: _upcoming(0) | {f"{GCE}/scheduling/on-host-maintenance": "MIGRATE"}, None),
@@ -121,7 +125,11 @@ CASES = {
     "azure neighbour": (azure, lambda: _event("Preempt", 30, "vm2"), None),
     "aws calm": (aws, dict, None),
     "aws spot": (aws, lambda: _spot("stop"), ("preemption", NOW)),
-    "aws rebalance": (aws, lambda: {f"{AWS}/events/recommendations/rebalance": {"noticeTime": ""}}, ("preemption", SOON)),
+    "aws rebalance": (
+        aws,
+        lambda: {f"{AWS}/events/recommendations/rebalance": {"noticeTime": ""}},
+        ("preemption", SOON),
+    ),
 }
 
 

@@ -45,7 +45,7 @@ def google(tmp_path, monkeypatch):
     needs("google", "google.auth")
     require(shutil.which("openssl"), "openssl")
     key, certificate, servers = tmp_path / "key", tmp_path / "certificate", []
-    line = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1".split()
+    line = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*line, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     for scheme in ("https", "http"):

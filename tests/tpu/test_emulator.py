@@ -6,8 +6,8 @@ import time
 import uuid
 
 import pytest
-from clusters.tpu import PARENT, shared_data
 from clusters.discovery import check
+from clusters.tpu import PARENT, shared_data
 from lab import is_alive, needs, until
 
 from outlast.emulator.queue import MOVES
@@ -188,7 +188,9 @@ def test_bad_calls_and_web_pages_get_errors(cloud):
     assert _status(cloud.http("POST", REQUESTS, b"{'tpu': {}}")) == "INVALID_ARGUMENT"
     assert _status(cloud.http("GET", f"{REQUESTS}?pageToken=!")) == "INVALID_ARGUMENT"
     assert _status(cloud.http("PATCH", f"v2/{PARENT}/nodes/a")) == "UNIMPLEMENTED"
-    assert _status(cloud.http("POST", "v2/entries:list", {"resourceNames": [], "filter": "NOT a"})) == "INVALID_ARGUMENT"
+    assert (
+        _status(cloud.http("POST", "v2/entries:list", {"resourceNames": [], "filter": "NOT a"})) == "INVALID_ARGUMENT"
+    )
     for headers in ({"Origin": "https://example.org"}, {"Host": "example.org"}):
         assert _status(cloud.http("GET", REQUESTS, headers=headers)) == "PERMISSION_DENIED"
 

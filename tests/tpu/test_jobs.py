@@ -49,16 +49,13 @@ class Assassin:
         with self._lock:
             if collection == "queuedResources" and call.method != "GET":
                 self._stage = "create" if call.method == "POST" else "delete"
-            if (step := (self._stage, call.method, collection, when)) not in self.left or self._is_dead(call):
+            if (step := (self._stage, call.method, collection, when)) not in self.left:
                 return
-            self.left.remove(step)
             self.run.kill()
-            self.run, self._victim = self.lab.start("run"), call
+            self.run = self.lab.start("run")
+            self.left.remove(step)
         if not when:
             raise ConnectionResetError
-
-    def _is_dead(self, call):
-        return call is getattr(self, "_victim", None)
 
 
 def test_a_job_outlasts_all_that_can_happen_to_a_tpu(tpu_lab):
@@ -105,13 +102,14 @@ def test_a_job_outlasts_all_that_can_happen_to_a_tpu(tpu_lab):
     assert len(cloud.made()) == 4
     assert {"preemption", "maintenance", None} == set(lab.causes())
     assert all(event.origin for event in lab.journal(ev.AttemptRunning)[1:])
+    assert lab.json("report")["interruptions"] == 3
     assert lab.processes() == []
 
 
 def test_two_slices_over_real_ssh_with_a_startup_script_and_a_warning_of_preemption(tpu_lab):
     require(Path("/usr/sbin/sshd").exists() and shutil.which("ssh"), "OpenSSH")
     lab = tpu_lab(sshd=True)
-    (lab.work / "boot.sh").write_text("#!/bin/sh\nprintf %s \"it's $GREETING\" > ~/booted\n")
+    (lab.work / "boot.sh").write_text('#!/bin/sh\nprintf %s "it\'s $GREETING" > ~/booted\n')
     capacity, greeting = {"tier": "spot", "startup_script": "boot.sh"}, "$(false) 'a' \"b\""
     program = 'test "$(cat ~/booted)" = "it\'s $GREETING" && python ring.py'
     lab.job(program, nodes=2, capacity=capacity, env={"GREETING": greeting}, checkpoint={"every": "never"})

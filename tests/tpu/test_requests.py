@@ -18,7 +18,7 @@ from outlast.control.job import backend_of
 from outlast.errors import UsageError
 from outlast.journal.directory import JobDirectory
 from outlast.spec.load import load
-from outlast.spec.model import Capacity, Spec
+from outlast.spec.model import Capacity, Spec, Ssh
 from outlast.spec.tpu import Tpu, shape_of
 from outlast.tpu.errors import Status
 from outlast.tpu.resources import Node, QueuedResource, parse
@@ -159,6 +159,16 @@ def test_what_can_succeed_is_asked_for_again_after_a_pause(cloud, backend, monke
     assert cloud.made() == ["a"]
 
 
+@pytest.mark.parametrize(("count", "is_final"), [(1, False), (2, True)])
+def test_quota_that_has_been_enough_is_waited_for(cloud, backend, count, is_final):
+    made = backend(cloud, ssh=Ssh(python="no-such-python"))
+    made.request(Request("a", 1, 1))
+    until(lambda: made.observe("a").machines, "the slice")
+    _give_back(made)
+    cloud.cloud.limits.quota = 0
+    assert bool(_asked_until("FAILED", made, Request("a", 1, count)).refusal) == is_final
+
+
 def test_the_request_has_all_that_the_job_file_asks_for(emulate, backend):
     cloud, capacity = emulate(reserved=1), Capacity("reserved", startup_script="pip install jax")
     made = backend(cloud, kind="v4-16", tpu={"network": "net", "subnetwork": "sub"}, capacity=capacity)
@@ -231,7 +241,12 @@ def test_which_errors_are_final(code, message, at_first, later):
         (False, {"state": "TERMINATED"}, "ACTIVE", "maintenance"),
         (False, {"state": "UNKNOWN"}, "SUSPENDING", "node_loss"),
         (False, {"state": "READY", "health": "UNHEALTHY_MAINTENANCE"}, "ACTIVE", "maintenance"),
-        (False, {"state": "READY", "healthDescription": "The TPU had a maintenance event at 2022"}, "ACTIVE", "node_loss"),
+        (
+            False,
+            {"state": "READY", "healthDescription": "The TPU had a maintenance event at 2022"},
+            "ACTIVE",
+            "node_loss",
+        ),
         (False, {"state": "SOMETHING_NEW"}, "ACTIVE", "node_loss"),
         (False, None, "SUSPENDING", "node_loss"),
     ],

@@ -65,6 +65,6 @@ def _busy_device(root: Path) -> str | None:
         try:
             os.close(os.open(device, os.O_RDWR | os.O_NONBLOCK))
         except OSError as error:
-            if error.errno in (errno.EBUSY, errno.EWOULDBLOCK):
+            if error.errno == errno.EBUSY:
                 return f"{device} is busy"
     return None

@@ -47,7 +47,7 @@ class Emulator:
         except OSError as error:
             raise UsageError(f"cannot listen on port {port}: {explain(error)}. Choose another with --port") from None
         self._server.emulator, address = self, f"127.0.0.1:{self._server.server_address[1]}"
-        self.endpoint, self.folder = f"http://{address}", Path(tempfile.mkdtemp(prefix="outlast-tpu-"))
+        self.endpoint, self.folder = f"http://{address}", Path(tempfile.mkdtemp(prefix="outlast-tpu-")).resolve()
         self.cloud = Cloud(limits, Premises(self.folder, address, env or inherited(), program), tell)
         self.faults, self._api = faults.Faults(self.cloud), Api(self.cloud)
         self.turn = threading.Condition()

@@ -65,8 +65,7 @@ class Access:
             if not _is_address(host) or not _is_address(endpoint.ip_address):
                 continue
             has_sshd = not root or bool(endpoint.port)
-            if root:
-                _require_ours(Path(root))
+            root = root and _if_ours(Path(root).resolve())
             if not has_sshd or self._pin(name, keys, are_blocked=published is None):
                 found[name] = Route(host, endpoint.port if root else 22, endpoint.ip_address, root, has_sshd)
         return found
@@ -123,11 +122,12 @@ def _published(client: Client, node: Node, path: str) -> list[dict[str, str]] | 
         return [] if error.status.kind == "missing" else None
 
 
-def _require_ours(root: Path) -> None:
+def _if_ours(root: Path) -> str:
     """A script from there is about to be run, and any user can listen on loopback."""
     found = root.parent.lstat()
     if found.st_uid != os.geteuid() or found.st_mode & 0o077:
         raise RefusedError(f"the emulator's folder, {root.parent}, is not this user's alone. Start your own emulator")
+    return str(root)
 
 
 def _is_address(text: str) -> bool:

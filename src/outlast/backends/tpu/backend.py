@@ -83,7 +83,8 @@ class TpuBackend(Backend):
             mark = secrets.token_hex(8)
             order = order_for(self._site, request, mark, self._crew.access.public_key())
             place = (tpu.project, tpu.zone, tpu.endpoint)
-            records.booking = Booking(request.name, *place, order.version, order.body, mark, request.window[1])
+            kind = f"{order.parent} {order.tier} {order.accelerator_type} {request.count}"
+            records.booking = Booking(request.name, *place, order.version, order.body, mark, kind, request.window[1])
             self._clerk = Clerk(self._store, records.booking)
             self._begin_anew()
         elif request.revision > records.request.revision:
@@ -157,17 +158,18 @@ class TpuBackend(Backend):
 
     def _ask_the_service(self, request: Request) -> str | None:
         """Brings the verdict up to date, or says why it could not."""
-        assert self._clerk
+        records = self._records
+        assert self._clerk and records.booking
         if self._verdict.state in ("FAILED", "SUSPENDED"):
             return None
         try:
             seen = self._clerk.look()
-            found = verdicts.of(seen, had_nodes=bool(self._records.workers))
+            found = verdicts.of(seen, had_nodes=bool(records.workers))
             if found.state == "ACTIVE":
-                self._records.has_been_granted, self._records.setbacks, self._records.excuse = True, 0, ""
+                records.granted, records.setbacks, records.excuse = records.booking.kind, 0, ""
                 self._crew.enlist(self._clerk.client, request, seen.nodes)
                 found = self._with_patience(found, request)
-            elif found.error:
+            elif found.error and not records.workers:
                 self._weigh(found.error)
         except (OSError, ServiceError) as error:
             self._looked_at = time.monotonic()
@@ -204,7 +206,7 @@ class TpuBackend(Backend):
 
     def _weigh(self, error: Status) -> None:
         assert self._clerk and self._records.booking
-        closes, granted = self._records.booking.closes, self._records.has_been_granted
+        closes, granted = self._records.booking.closes, self._records.granted == self._records.booking.kind
         if not (refusal := verdicts.refusal(error, closes, time.time(), has_been_granted=granted)):
             self._clerk.note_setback(f"the last request failed: {error}")
             return

@@ -30,6 +30,8 @@ class Booking(Struct):
     body: Document
     mark: str
     """A random label on its nodes: the proof that it is this one, and not another of the same name."""
+    kind: str
+    """Its place, tier and size: all that quota depends on."""
     closes: float | None
     """The end of its window."""
     create_id: str = field(default_factory=new_id)
@@ -73,7 +75,8 @@ class Records(Struct):
     results_lost: str | None = None
     """The allocation that went before the finished job's outputs were fetched."""
     has_been_answered: bool = False
-    has_been_granted: bool = False
+    granted: str = ""
+    """What the job has last been given, as in a booking's `kind`."""
     unreached: int = 1
     """Slices in a row on which no agent could be started. A job that has never had one gets no second try."""
     setbacks: int = 0
