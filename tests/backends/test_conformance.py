@@ -14,7 +14,7 @@ from lab import is_alive, kill, until
 from outlast.backends.base import Release, Request
 from outlast.spec.load import load
 
-BACKENDS = ["local", "lsf", *(pytest.param(name, marks=pytest.mark.slow) for name in ("slurm", "ssh"))]
+BACKENDS = ["local", "lsf", *(pytest.param(name, marks=pytest.mark.slow) for name in ("slurm", "ssh", "tpu"))]
 
 
 class Bench:
@@ -107,7 +107,9 @@ def test_a_later_controller_can_give_everything_back(bench):
     until(lambda: bench.observe("a").state == "ABSENT" and not bench.agents())
 
 
+@pytest.mark.parametrize("bench", BACKENDS[:-1], indirect=True)
 def test_preferred_nodes_come_back_with_their_scratch_until_it_is_spent(bench):
+    """Not on a TPU, whose disks are deleted with it."""
     before = bench.reports(Request("a", 1, 2))
     files = {name: bench.lab.path_on(name, each.scratch) / "mine" for name, each in before.items()}
     for name, file in files.items():

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager, suppress
+from importlib import import_module
 from pathlib import Path
 
 from lab import TESTS, Lab, require, until
@@ -237,13 +238,14 @@ def far_lab(kind, nodes, **settings):
     with tempfile.TemporaryDirectory(prefix="outlast-test-", dir="/tmp") as folder:
         (root := Path(folder, "lab")).mkdir()
         root.parent.chmod(0o755)
-        cluster = None if kind in ("lsf", "local") else Cluster(Path(folder, "cluster"), nodes, **settings)
+        cluster = None if kind in ("lsf", "local", "tpu") else Cluster(Path(folder, "cluster"), nodes, **settings)
         try:
             makers = {
                 "local": lambda: FarLab(root),
                 "slurm": lambda: SlurmLab(root, cluster),
                 "ssh": lambda: SshLab(root, cluster, nodes),
                 "lsf": lambda: LsfLab(root, nodes),
+                "tpu": lambda: import_module("clusters.tpu").TpuLab(root),
             }
             lab = makers[kind]()
             try:

@@ -57,6 +57,8 @@ def narrate(event: Event) -> str:
             return _ending(event)
         case ev.JobEnded():
             return f"{event.outcome.capitalize()}."
+        case ev.AllocationRequested() if event.revision > 1 and event.prefer:
+            return f"Asked for {listing(list(event.prefer))} again."
         case ev.AllocationRequested():
             return f"Asked for {plural(event.count, 'node')} as {event.name}" + (
                 f", without {listing(list(event.exclude))}." if event.exclude else "."
