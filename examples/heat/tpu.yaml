@@ -1,6 +1,6 @@
 # A rehearsal on `outlast tpu emulate --port 8470`.
 name: heat-tpu
-command: [python, heat.py, --steps, 40000]
+command: [python, heat.py, --steps, 20000]
 backend: tpu
 tpu:
   project: rehearsal

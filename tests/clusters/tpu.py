@@ -105,7 +105,7 @@ class TpuLab(FarLab):
         shutil.copy(Path(__file__).parents[1] / "programs" / "ring.py", self.work)
         place = {"project": PROJECT, "zone": ZONE, "endpoint": self.cloud.endpoint}
         section = place | {"accelerator_type": "v4-8", "runtime_version": "tpu-ubuntu2204-base"} | (tpu or {})
-        checkpoint = {"scratch": None, "durable": str(self.root / "bucket")} | (checkpoint or {})
+        checkpoint = {"scratch": None, "durable": "bucket"} | (checkpoint or {})
         keys = {"outputs": ["result-*.json"], "notices": "gce"} | keys
         super().job(command, checkpoint=checkpoint, backend=backend, tpu=section, **keys)
 

@@ -1,6 +1,7 @@
 """Credentials for the API, and host keys for the workers."""
 
 import json
+import shlex
 import shutil
 import ssl
 import subprocess
@@ -45,7 +46,7 @@ def google(tmp_path, monkeypatch):
     needs("google", "google.auth")
     require(shutil.which("openssl"), "openssl")
     key, certificate, servers = tmp_path / "key", tmp_path / "certificate", []
-    line = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    line = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=t -addext subjectAltName=IP:127.0.0.1")
     subprocess.run([*line, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
     for scheme in ("https", "http"):

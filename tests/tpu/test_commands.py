@@ -105,7 +105,8 @@ def test_create_list_describe_and_delete(tpu, cloud, tmp_path):
 
     for number in range(4):
         cloud.ask(f"r{number}", "v4-256")
-    assert [row.split()[0] for row in tpu("list --page-size 2").out.splitlines()] == ["NAME", "q", "r0", "r1", "r2", "r3"]
+    rows = tpu("list --page-size 2").out.splitlines()
+    assert [row.split()[0] for row in rows] == ["NAME", "q", "r0", "r1", "r2", "r3"]
     cloud.calls.clear()
     assert len(tpu("list --zone - --page-size 2 --limit 3 --json").json["queued_resources"]) == 3
     assert len(cloud.calls) == 2

@@ -136,7 +136,8 @@ def test_a_request_that_is_being_provisioned_is_deleted_once_it_can_be(emulate, 
 def test_someone_elses_request_of_the_same_name_is_neither_used_nor_deleted(emulate, backend):
     cloud = emulate(capacity=0)
     _asked_until("WAITING_FOR_RESOURCES", backend(cloud, "a lost job directory"))
-    assert "not made from this job directory" in _asked_until("FAILED", made := backend(cloud)).refusal
+    made = backend(cloud)
+    assert "not made from this job directory" in _asked_until("FAILED", made).refusal
     _give_back(made)
 
     del cloud.cloud.requests[f"{PARENT}/queuedResources/a"]
@@ -153,7 +154,8 @@ def test_someone_elses_request_of_the_same_name_is_neither_used_nor_deleted(emul
 def test_what_can_succeed_is_asked_for_again_after_a_pause(cloud, backend, monkeypatch):
     monkeypatch.setattr("outlast.backends.tpu.clerk._FIRST_PAUSE", 600)
     cloud.inject("failure", status="RESOURCE_EXHAUSTED")
-    assert _asked_until("FAILED", made := backend(cloud)).refusal is None
+    made = backend(cloud)
+    assert _asked_until("FAILED", made).refusal is None
     _give_back(made)
     assert "the last request failed" in _asked_until("WAITING_FOR_RESOURCES", backend(cloud)).reason
     assert cloud.made() == ["a"]
@@ -268,6 +270,8 @@ def test_workers_of_a_slice():
         ("nodes: 6", "a v5litepod-16 has 4 workers, not 6"),
         ("spares: 1", "no use for spares"),
         ("capacity.tier: spot", "Set checkpoint.durable"),
+        ("checkpoint.durable: checkpoints", "only a copy of workdir"),
+        ("capacity.startup_script: setup.sh", "there is no"),
         ("notices: aws", "from gce"),
         ("outputs: [/etc]", "within workdir"),
         ("tpu.internal_ips: maybe", "not one of true, false"),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
@@ -104,6 +105,15 @@ def complete(values: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "spares", "a slice is replaced as a whole, so it has no use for spares"
     if values.get("notices") in ("azure", "aws"):
         yield "notices", "a TPU gets its notices from gce"
+    workdir, durable = Path(values.get("workdir") or "/"), Path(values.get("checkpoint.durable") or "")
+    if values.get("sync", True) and durable.is_relative_to(workdir) and not is_loopback(values.get("tpu.endpoint")):
+        yield (
+            "checkpoint.durable",
+            "the workers have only a copy of workdir, which goes with them. Use gs://BUCKET/PREFIX",
+        )
+    script = values.get("capacity.startup_script") or ""
+    if re.fullmatch(r"[\w.][\w./-]{0,200}\.(sh|py)", script) and not (workdir / script).is_file():
+        yield "capacity.startup_script", f"there is no {workdir / script}"
     if values.get("capacity.tier") == "spot" and values.get("checkpoint.durable", "auto") == "auto":
         fix = "Set checkpoint.durable, such as gs://BUCKET/PREFIX"
         yield "capacity.tier", f"a preempted TPU loses its disks, and cannot see the job directory. {fix}"

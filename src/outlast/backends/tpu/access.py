@@ -93,7 +93,8 @@ class Access:
         # The machine warns by signalling the job, which would otherwise end before it has saved.
         env = {SHIELD_VARIABLE: "1", TPU_VARIABLE: "autocheckpoint" if spec.tpu.autocheckpoint else "plain"}
         spec = replace(spec, ssh=replace(spec.ssh, options=options), checkpoint=checkpoint)
-        host = Host(replace(self._site, spec=spec), name, self._bundle, env)
+        shared = (checkpoint.durable,) if Path(checkpoint.durable).is_absolute() else ()
+        host = Host(replace(self._site, spec=spec), name, self._bundle, env, shared)
         if route.root and not route.has_sshd:
             host.line.command = ("/bin/sh", f"{route.root}/login")
         return host
