@@ -251,6 +251,22 @@ def test_a_slice_is_replaced_if_it_stays_unhealthy_or_keeps_losing_a_worker(tpu_
     lab.finish(1)
 
 
+def test_suspend_gives_the_slice_back_and_cancel_does_not_wait_for_a_repair(tpu_lab):
+    lab = tpu_lab()
+    lab.job(checkpoint={"every": "never"}, restart={"repair_timeout": "1d"})
+    lab.outlast("submit")
+    lab.progresses(1)
+    lab.outlast("suspend")
+    lab.leaves_the_queue()
+    lab.outlast("resume")
+    assert lab.progresses(2).attempt.plan.origin
+    lab.cloud.inject("maintenance", stuck=True)
+    lab.when(lambda now: now.holding.lost)
+    assert lab.status()["state"] == "recovering"
+    lab.outlast("cancel")
+    lab.leaves_the_queue()
+
+
 def test_a_startup_script_is_blamed_only_if_its_machine_is_still_there(tpu_lab):
     lab = tpu_lab()
     script = f"until [ -e {lab.root}/go ]; do sleep 0.05; done; echo no such package; exit 7"
