@@ -47,6 +47,7 @@ _ABOUT = {
     "restart.hang_timeout": "No new step for this long is a hang. Also auto or never.",
     "restart.preload": "Modules that a standby interpreter imports ahead.",
     "notices": "Which cloud's warnings the nodes watch for.",
+    "notices_endpoint": "Another address for that cloud's metadata server.",
     "notify": "Receivers, each with a url or a command, and optionally on.",
     "slurm.partition": "sbatch's --partition.",
     "slurm.account": "sbatch's --account.",
@@ -59,6 +60,16 @@ _ABOUT = {
     "ssh.options": "Options for ssh.",
     "ssh.python": "The hosts' Python for outlast itself.",
     "ssh.directory": "Where outlast keeps its files on the hosts.",
+    "tpu.project": "By default, gcloud's.",
+    "tpu.zone": "Such as us-central2-b. By default, gcloud's.",
+    "tpu.accelerator_type": "Such as v4-32.",
+    "tpu.runtime_version": "Such as tpu-ubuntu2204-base.",
+    "tpu.network": "The workers' network.",
+    "tpu.subnetwork": "The workers' subnetwork.",
+    "tpu.endpoint": "The emulator's address, or another for the API.",
+    "tpu.service_account": "The account that the workers act as.",
+    "tpu.internal_ips": "Give the workers no external addresses.",
+    "tpu.autocheckpoint": "Have the TPU send SIGTERM before maintenance.",
 }
 
 
