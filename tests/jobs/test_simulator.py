@@ -22,6 +22,12 @@ def test_the_promises_hold(first):
     assert json.loads(done.stdout)["finished"] > 80
 
 
+def test_the_promises_hold_through_notices_and_mending():
+    done = simulate("--evictions", "--count=60")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads(done.stdout)["finished"] > 40
+
+
 @pytest.mark.parametrize("promise", range(1, 8))
 def test_a_promise_broken_on_purpose_is_caught(promise):
     assert f"promise {promise} is broken" in simulate("--count=400", f"--sabotage={promise}").stdout

@@ -15,6 +15,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 
+from simulator import evictions
 from simulator.faults import FAULTS
 from simulator.sabotage import SABOTAGE
 from simulator.world import World
@@ -39,10 +40,11 @@ def draw_job(draw):
     return Spec("job", "job", "/", notices="none", checkpoint=checkpoint, restart=restart, **shape)
 
 
-def simulate(root, seed, verbose):
+def simulate(root, seed, verbose, with_evictions=False):
     draw = random.Random(seed)
     world = World(root, draw_job(draw), seed, elastic=draw.random() < 0.4, verbose=verbose)
-    world.note(f"elastic={world.cloud.elastic} {world.spec}")
+    faults = evictions.bring_in(world) if with_evictions else FAULTS
+    world.note(f"elastic={world.cloud.elastic} mends={world.cloud.mends} {world.spec}")
 
     def strike(fault):
         world.note(fault.__name__.upper())
@@ -55,7 +57,7 @@ def simulate(root, seed, verbose):
     at = draw.choice([0, 1.5]) * _TIMEOUT
     for _ in range(draw.randint(2, 6)):
         at += _TIMEOUT * draw.choice([0.01, 0.3, 1.5, 2.5]) * draw.random()
-        world.loop.call_at(at, strike, draw.choice(FAULTS))
+        world.loop.call_at(at, strike, draw.choice(faults))
     world.loop.call_at(at + draw.choice([-0.5, 0.5, 1]) * _TIMEOUT, calm_down)
     world.run_the_command()
     world.loop.run_until(lambda: world.is_over, at + 60 * _TIMEOUT)
@@ -68,7 +70,7 @@ def in_its_own_process(seed, given):
         SABOTAGE[given.sabotage]()
     with tempfile.TemporaryDirectory(prefix="outlast-simulator-", dir="/dev/shm") as root:
         try:
-            return seed, simulate(Path(root), seed, given.count == 1)
+            return seed, simulate(Path(root), seed, given.count == 1, given.evictions)
         except Exception as error:
             if given.count == 1:
                 traceback.print_exc()
@@ -83,6 +85,7 @@ def main():
     parser.add_argument("--count", type=int, default=1)
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--sabotage", type=int, choices=SABOTAGE, help="break that promise, and stop once it is seen")
+    parser.add_argument("--evictions", action="store_true", help="add clouds' notices, and machines that mend")
     given, outcomes = parser.parse_args(), Counter()
     best_kernel()  # Loaded once, and not in every run.
     with multiprocessing.get_context("fork").Pool(min(given.jobs, given.count), maxtasksperchild=1) as pool:

@@ -26,13 +26,17 @@ def _wipe(world, name):
 
 def power_loss(world):
     if agent := _agent(world):
-        host, agent.missed_at = agent.host, _a_while(world)
-        host.is_up = False
-        for process in list(host.processes):
-            process.kill()
-        if world.random.random() < 0.7:
-            _wipe(world, host.name)
-        world.loop.call_at(_a_while(world), setattr, host, "is_up", True)
+        power_off(world, agent)
+
+
+def power_off(world, agent):
+    host, agent.missed_at = agent.host, _a_while(world)
+    host.is_up = False
+    for process in list(host.processes):
+        process.kill()
+    if world.random.random() < 0.7:
+        _wipe(world, host.name)
+    world.loop.call_at(_a_while(world), setattr, host, "is_up", True)
 
 
 def agent_death(world):
