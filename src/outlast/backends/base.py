@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from outlast.spec.model import Spec
 from outlast.wire.control import Address
+from outlast.wire.notices import NodeNotice
 from outlast.wire.tunnels import Tunnel
 
 Ending = Literal["node_loss", "preemption", "maintenance", "time_limit", "user", "no_capacity"]
@@ -92,6 +93,8 @@ class Machine(Struct, frozen=True):
     pool: str = ""
     why: str = ""
     """Of one that is gone."""
+    notice: NodeNotice | None = None
+    """No attempt starts on it while this stands, so the back end must not let it stand for ever."""
 
 
 class Allocation(Struct, frozen=True):
@@ -119,6 +122,10 @@ class Allocation(Struct, frozen=True):
     doubt: str | None = None
     """Why the scheduler could not be asked. The rest is what was last known."""
     recalls: tuple[Recall, ...] = ()
+    refusal: str | None = None
+    """Why it has failed in a way that asking again cannot help."""
+    results_lost: bool = False
+    """It went before the outputs of the finished job had been fetched."""
 
 
 class Steering(NamedTuple):
@@ -142,6 +149,12 @@ class Backend(ABC):
     """Whether a scheduler holds requests and runs the controller, so that none need wait outside."""
     recalls = False
     """Whether a signal to an agent means that its machine is being recalled."""
+    mends = False
+    """Whether lost machines come back. An amendment then ends the excluded ones, and starts the preferred anew."""
+    books = False
+    """Whether a request can be placed before its window opens."""
+    startup_check: tuple[str, ...] | None = None
+    """Where the machines run the startup script by themselves: a command that ends when and as it has."""
 
     @abstractmethod
     def remarks(self) -> list[str]:

@@ -23,6 +23,10 @@ def backend_for(site: Site) -> Backend:
         from outlast.backends.kubernetes.backend import KubernetesBackend
 
         return KubernetesBackend(site)
+    if site.spec.backend == "tpu":
+        from outlast.backends.tpu.backend import TpuBackend
+
+        return TpuBackend(site)
     from outlast.backends.local import LocalBackend
 
     return LocalBackend(site)

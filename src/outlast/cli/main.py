@@ -28,6 +28,7 @@ _MODULES = {
     "dashboard": "dashboard",
     "plan": "plan",
     "watch": "watch",
+    "tpu": "tpu",
     "example": "starters",
     "schema": "starters",
     "_control": "launch",

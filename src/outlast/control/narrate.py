@@ -30,6 +30,8 @@ def is_news(event: Event) -> bool:
             return event.state == "WAITING_FOR_RESOURCES" or (event.state == "ACTIVE" and bool(event.reason))
         case ev.AttemptStopping():
             return event.phase == Phase.SAVE and event.cause in ("time_limit", "maintenance", "preemption")
+        case ev.NodesWarned():
+            return event.notice is not None
         case ev.WarningCleared():
             return event.topic in ("durable", "unaware")
         case ev.WarningRaised():
@@ -55,6 +57,8 @@ def narrate(event: Event) -> str:
             return _ending(event)
         case ev.JobEnded():
             return f"{event.outcome.capitalize()}."
+        case ev.AllocationRequested() if event.revision > 1 and event.prefer:
+            return f"Asked for {listing(list(event.prefer))} again."
         case ev.AllocationRequested():
             return f"Asked for {plural(event.count, 'node')} as {event.name}" + (
                 f", without {listing(list(event.exclude))}." if event.exclude else "."
@@ -70,6 +74,9 @@ def narrate(event: Event) -> str:
             return f"{event.name} is up{event.host and f' on {event.host}'}."
         case ev.NodesRecalled():
             return f"About to lose {listing(list(event.names))}: {event.detail}."
+        case ev.NodesWarned():
+            names = listing(list(event.names))
+            return f"Notice for {names}: {event.notice.detail}." if event.notice else f"The notice for {names} is over."
         case ev.NodesLost():
             return f"Lost {listing(list(event.names))}: {event.detail}."
         case ev.AttemptPlanned():

@@ -7,6 +7,7 @@ from msgspec import Struct
 from outlast.format.identity import CheckpointId
 from outlast.spec.model import Spec
 from outlast.wire.control import Address, Level, Milestone, Phase, Source, WorkerExit
+from outlast.wire.notices import NodeNotice
 
 Cause = Literal[
     "user",
@@ -139,6 +140,12 @@ class NodesRecalled(_Event, frozen=True):
     """The job has lost its turn, and gets no machines until it has another."""
 
 
+class NodesWarned(_Event, frozen=True):
+    names: tuple[str, ...]
+    notice: NodeNotice | None
+    """None when the one before no longer stands."""
+
+
 class NodesLost(_Event, frozen=True):
     names: tuple[str, ...]
     cause: Cause
@@ -263,6 +270,7 @@ Event = (
     | AllocationReleased
     | NodeJoined
     | NodesRecalled
+    | NodesWarned
     | NodesLost
     | AttemptPlanned
     | AttemptLaunched

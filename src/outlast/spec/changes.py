@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from outlast.spec.kubernetes import Kubernetes
 from outlast.spec.model import Capacity, Checkpoint, Lsf, Moment, Restart, Slurm, Spec, Ssh
+from outlast.spec.tpu import Tpu
 from outlast.units import format_duration, format_time
 
 
@@ -23,7 +24,7 @@ def changes(old: Spec, new: Spec) -> list[str]:
 def _flatten(section: Struct, prefix: str) -> Iterator[tuple[str, object]]:
     for field in structs.fields(section):
         value = getattr(section, field.name)
-        if isinstance(value, Capacity | Checkpoint | Restart | Slurm | Lsf | Ssh | Kubernetes):
+        if isinstance(value, Capacity | Checkpoint | Restart | Slurm | Lsf | Ssh | Kubernetes | Tpu):
             yield from _flatten(value, f"{field.name}.")
         elif field.name == "notify":
             yield field.name, "; ".join(map(str, value)) or None

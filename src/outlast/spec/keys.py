@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path, PurePath
 
-from outlast.spec import hostlists, kubernetes
+from outlast.spec import hostlists, kubernetes, tpu
 from outlast.spec.document import Value, pairs_of
 from outlast.spec.model import Every, Moment
 from outlast.spec.programs import APPS
@@ -73,6 +73,10 @@ class choice:
         guess = nearest(word, self.options)
         hint = f" Did you mean {guess}?" if guess else ""
         raise ValueError(f"{text(value)!r} is not one of {', '.join(self.options)}.{hint}")
+
+
+def switch(value: Value) -> bool:
+    return choice("true", "false", yes="true", on="true", no="false", off="false")(value) == "true"
 
 
 def _whole_number(word: str, least: int, most: int) -> int:
@@ -272,7 +276,7 @@ KEYS: dict[str, Reader] = {
     "sync": optional(words, ()),
     "outputs": optional(words, ()),
     "app": choice("auto", "generic", *APPS),
-    "backend": choice("auto", "local", "slurm", "lsf", "ssh", "kubernetes", k8s="kubernetes"),
+    "backend": choice("auto", "local", "slurm", "lsf", "ssh", "kubernetes", "tpu", k8s="kubernetes"),
     "nodes": count(1),
     "spares": count(0),
     "tasks_per_node": count(1, 4096),
@@ -301,7 +305,8 @@ KEYS: dict[str, Reader] = {
     "restart.repair_timeout": duration(),
     "restart.hang_timeout": hang_timeout,
     "restart.preload": optional(modules, ()),
-    "notices": choice("auto", "none", **dict.fromkeys(_OFF, "none")),
+    "notices": choice("auto", "none", "gce", "azure", "aws", gcp="gce", ec2="aws", **dict.fromkeys(_OFF, "none")),
+    "notices_endpoint": optional(lambda value: tpu.endpoint(text(value))),
     "notify": optional(receivers, ()),
     "slurm.partition": optional(label),
     "slurm.account": optional(label),
@@ -323,5 +328,15 @@ KEYS: dict[str, Reader] = {
     "kubernetes.accelerator": optional(of_text(kubernetes.accelerator)),
     "kubernetes.topology": optional(of_text(kubernetes.topology)),
     "kubernetes.pod": optional(path),
+    "tpu.project": lambda value: tpu.project(text(value)),
+    "tpu.zone": lambda value: tpu.zone(text(value)),
+    "tpu.accelerator_type": lambda value: tpu.accelerator_type(text(value)),
+    "tpu.runtime_version": label,
+    "tpu.network": optional(label),
+    "tpu.subnetwork": optional(label),
+    "tpu.endpoint": optional(lambda value: tpu.endpoint(text(value))),
+    "tpu.service_account": optional(label),
+    "tpu.internal_ips": switch,
+    "tpu.autocheckpoint": switch,
 }
 SECTIONS = {key.partition(".")[0] for key in KEYS if "." in key}

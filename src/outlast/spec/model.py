@@ -11,6 +11,7 @@ from msgspec import Struct, field
 from outlast.spec import programs
 from outlast.spec.kubernetes import Kubernetes
 from outlast.spec.receivers import Receiver
+from outlast.spec.tpu import Tpu
 from outlast.units import format_duration, plural
 
 
@@ -110,10 +111,12 @@ class Spec(Struct, frozen=True):
     checkpoint: Checkpoint = Checkpoint()
     restart: Restart = Restart()
     notices: str = "auto"
+    notices_endpoint: str | None = None
     slurm: Slurm = Slurm()
     lsf: Lsf = Lsf()
     ssh: Ssh = Ssh()
     kubernetes: Kubernetes = Kubernetes()
+    tpu: Tpu = Tpu()
     notify: tuple[Receiver, ...] = ()
     inputs: dict[str, str] = field(default_factory=dict)
     """No key of the job file: digests of a simulation's input files, where they can be told before it runs."""

@@ -47,6 +47,7 @@ _ABOUT = {
     "restart.hang_timeout": "No new step for this long is a hang. Also auto or never.",
     "restart.preload": "Modules that a standby interpreter imports ahead.",
     "notices": "Which cloud's warnings the nodes watch for.",
+    "notices_endpoint": "Another address for that cloud's metadata server.",
     "notify": "Receivers, each with a url or a command, and optionally on.",
     "slurm.partition": "sbatch's --partition.",
     "slurm.account": "sbatch's --account.",
@@ -68,6 +69,16 @@ _ABOUT = {
     "kubernetes.accelerator": "KIND or KIND:COUNT, such as gpu:8, nvidia-h100-80gb, amd.com/gpu or tpu-v6e-slice.",
     "kubernetes.topology": "Of one TPU slice, such as 4x4.",
     "kubernetes.pod": "A YAML file that is merged into the workers' pod template.",
+    "tpu.project": "By default, gcloud's.",
+    "tpu.zone": "Such as us-central2-b. By default, gcloud's.",
+    "tpu.accelerator_type": "Such as v4-32.",
+    "tpu.runtime_version": "Such as tpu-ubuntu2204-base.",
+    "tpu.network": "The workers' network.",
+    "tpu.subnetwork": "The workers' subnetwork.",
+    "tpu.endpoint": "The emulator's address, or another for the API.",
+    "tpu.service_account": "The account that the workers act as.",
+    "tpu.internal_ips": "Give the workers no external addresses.",
+    "tpu.autocheckpoint": "Have the TPU send SIGTERM before maintenance.",
 }
 
 
