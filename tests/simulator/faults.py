@@ -110,8 +110,7 @@ def flipped_bit(world):
             data = bytearray(path.read_bytes())
             data[world.random.randrange(60)] ^= 1
             path.write_bytes(data)
-        # A worker that has been handed the file already refuses it, and exits.
-        world.promises.own_errors += any(each.process.is_alive and not each.step for each in world.workers)
+        world.promises.has_flipped_bits = True
         world.promises.harm.append((float("inf"), agent.host.name))
 
 

@@ -64,6 +64,8 @@ class Worker:
             self._end(0, "itself")
         except (CheckpointError, OSError) as error:
             self._world.note(f"rank {self.rank} gives up: {error}")
+            # Damage to what a program is reading or saving is raised in it, and this one does not handle that.
+            self._world.promises.own_errors += self._world.promises.has_flipped_bits and "damaged" in str(error)
             self._end(1, "itself")
 
     async def _work(self, folder):

@@ -22,7 +22,7 @@ class Promises:
     def __init__(self, world):
         self._world, self._saves, self._saved_at = world, {}, {}
         self._protected, self._is_finished, self._asked_for = None, False, set()
-        self.own_errors = 0
+        self.own_errors, self.has_flipped_bits = 0, False
         self.harm = []
         """When each node met with something that can cost its checkpoints."""
 

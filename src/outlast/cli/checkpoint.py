@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from outlast.cli import cluster
+from outlast.cli.naming import job_argument, job_names
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.control import inventory
 from outlast.control import job as jobs
@@ -21,8 +22,6 @@ from outlast.store.catalog import Entry
 from outlast.units import format_local_time, format_size, format_time, parse_duration, parse_time, plural
 from outlast.wire.control import Phase
 
-_job_argument = click.argument("name", required=False, metavar="[JOB]")
-
 
 @click.group("checkpoint")
 def checkpoint() -> None:
@@ -30,7 +29,7 @@ def checkpoint() -> None:
 
 
 @checkpoint.command("now")
-@_job_argument
+@job_argument
 @click.option("--timeout", default="10m", show_default=True, metavar="DURATION", help="How long to wait; 0 only asks.")
 @json_option
 @cluster.forwarded
@@ -65,7 +64,7 @@ def now(name: str | None, timeout: str, as_json: bool) -> None:
 
 
 @checkpoint.command("list")
-@_job_argument
+@job_argument
 @json_option
 @cluster.forwarded
 def list_checkpoints(name: str | None, as_json: bool) -> None:
@@ -77,7 +76,7 @@ def list_checkpoints(name: str | None, as_json: bool) -> None:
 
 
 @checkpoint.command("verify")
-@_job_argument
+@job_argument
 @json_option
 @cluster.forwarded
 def verify(name: str | None, as_json: bool) -> int:
@@ -97,7 +96,7 @@ def verify(name: str | None, as_json: bool) -> int:
 
 
 @checkpoint.command("export")
-@click.argument("name", required=False, metavar="[JOB | LOCATION]")
+@click.argument("name", required=False, metavar="[JOB | LOCATION]", shell_complete=job_names)
 @click.option("--step", metavar="STEP", help="[default: the newest]")
 @click.option("-o", "--output", type=Path, metavar="DIR", help="A new or empty folder. [default: step-STEP]")
 @click.option("--format", "kind", type=click.Choice(["npz", "safetensors"]), help="[default: by what the state holds]")

@@ -16,6 +16,7 @@ from outlast.backends.registry import SCHEDULERS
 from outlast.cli import cluster, following, residence, simulation
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
+from outlast.cli.naming import jobs_argument
 from outlast.cli.options import JobArguments, job_command
 from outlast.cli.output import json_option, print_json, say
 from outlast.control import job as jobs
@@ -74,7 +75,7 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
 
 
 @click.command("resume")
-@click.argument("names", nargs=-1, metavar="[JOB]...")
+@jobs_argument
 @click.option("--foreground", is_flag=True, help="Stay with the job until it ends, as `run` does.")
 @cluster.forwarded
 def resume(names: tuple[str, ...], foreground: bool) -> int:

@@ -6,6 +6,7 @@ import time
 import click
 
 from outlast.cli import cluster
+from outlast.cli.naming import job_argument
 from outlast.cli.output import json_option, print_json
 from outlast.cli.relay import Follower, LogFile, log_files
 from outlast.control import job as jobs
@@ -14,7 +15,7 @@ from outlast.journal import directory as directories
 
 
 @click.command("logs")
-@click.argument("name", required=False, metavar="[JOB]")
+@job_argument
 @click.option("-f", "--follow", is_flag=True, help="Keep printing until the job ends.")
 @click.option("--rank", type=click.IntRange(0), help="Only this rank.")
 @click.option("--attempt", type=click.IntRange(1), help="Only this attempt.")

@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from outlast.cli import cluster
+from outlast.cli.naming import job_argument
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.control import status as statuses
 from outlast.control.narrate import narrate
@@ -48,7 +49,7 @@ def list_jobs(folders: tuple[Path, ...], as_json: bool) -> None:
 
 
 @click.command("status")
-@click.argument("name", required=False, metavar="[JOB]")
+@job_argument
 @json_option
 @cluster.forwarded
 def status(name: str | None, as_json: bool) -> None:
@@ -87,7 +88,7 @@ def status(name: str | None, as_json: bool) -> None:
 
 
 @click.command("events")
-@click.argument("name", required=False, metavar="[JOB]")
+@job_argument
 @json_option
 @cluster.forwarded
 def events(name: str | None, as_json: bool) -> None:

@@ -64,7 +64,7 @@ def job_command(name: str) -> Callable[[Callable[..., int]], click.Command]:
             return function(_gather(given), **given)
 
         options = [
-            click.argument("files", nargs=-1),
+            click.argument("files", nargs=-1, type=click.Path(readable=False)),
             click.option("--dir", "folder", metavar="DIR", help="The job directory. [default: .outlast/NAME]"),
             *(click.option(f"--{flag}", metavar=shape, help=text) for flag, (shape, _, text) in _SHORTCUTS.items()),
             click.option("--set", "settings", metavar="KEY=VALUE", multiple=True, help="Any key of the job file."),

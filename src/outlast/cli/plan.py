@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 import msgspec
 
+from outlast.cli.naming import job_argument
 from outlast.cli.output import json_option, print_json, print_table
 from outlast.control import job as jobs
 from outlast.errors import UsageError
@@ -51,7 +52,7 @@ class _Duration(click.ParamType[float]):
 
 
 @click.command("plan")
-@click.argument("name", required=False, metavar="[JOB]")
+@job_argument
 @click.option("--mtbi", type=_Duration(), help="Mean time between interruptions.")
 @click.option("--save-time", type=_Duration(), help="What one checkpoint costs the job.")
 @click.option("--restart-time", type=_Duration(), help="From a failure until the job works again. [default: 0]")

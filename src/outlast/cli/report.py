@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from outlast.cli import cluster
+from outlast.cli.naming import job_argument
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.cli.writing import write_output
 from outlast.errors import UsageError, printable
@@ -27,7 +28,7 @@ _BAR = 40
 
 
 @click.command("report")
-@click.argument("name", required=False, metavar="[JOB]")
+@job_argument
 @click.option("--html", type=Path, metavar="FILE", help="Write the dashboard's pages as one self-contained file.")
 @click.option("--trace", type=Path, metavar="CSV", help="Report on a trace: time, kind, name and event.")
 @click.option("--on", "place", metavar="NODE", help="List the jobs here that ran on this node or pool, and when.")

@@ -7,6 +7,7 @@ import click
 from outlast.cli import cluster
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
+from outlast.cli.naming import jobs_argument
 from outlast.control import job as jobs
 from outlast.control import lifecycle
 from outlast.control.job import HeldJob
@@ -19,7 +20,7 @@ from outlast.processes import is_frozen
 
 
 @click.command("suspend")
-@click.argument("names", nargs=-1, metavar="[JOB]...")
+@jobs_argument
 @cluster.forwarded
 def suspend(names: tuple[str, ...]) -> None:
     """Save jobs and give their machines back."""
@@ -27,7 +28,7 @@ def suspend(names: tuple[str, ...]) -> None:
 
 
 @click.command("cancel")
-@click.argument("names", nargs=-1, metavar="[JOB]...")
+@jobs_argument
 @cluster.forwarded
 def cancel(names: tuple[str, ...]) -> None:
     """End jobs for good. Logs and durable checkpoints stay."""

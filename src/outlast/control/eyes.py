@@ -132,6 +132,9 @@ class Provider:
                 alarms = self._alarms
                 # Withdrawn while it runs: whether it is still wanted afterwards is for `decide` to say.
                 self._call = None
+                # Even if no reply comes, the request may have been granted.
+                if isinstance(call, Request) and self.allocation and self.allocation.state == "ABSENT":
+                    self.allocation = None
                 try:
                     self.allocation = await asyncio.get_running_loop().run_in_executor(thread, self._act, name, call)
                     failures, self.trouble = 0, self.allocation.doubt if self.allocation else None

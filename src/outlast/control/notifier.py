@@ -54,7 +54,7 @@ class Notifier:
         """Once the job has ended, or is about to go back into a queue: that must not be put off."""
         self.attend()
         state = self._job.state
-        is_last_chance = state.outcome and state.spec.backend in SCHEDULERS
+        is_last_chance = state.outcome and state.spec.backend in (*SCHEDULERS, "kubernetes")
         deadline = time.monotonic() + (_LAST_CHANCE if is_last_chance else _LAST_WAIT)
         for delivery in self._under_way:
             with suppress(subprocess.TimeoutExpired):
