@@ -69,7 +69,7 @@ def test_completion(lab, typed, offered):
 def test_the_tutorial(lab):
     told = shell(lab, "".join(blocks("docs/tutorial.md", "sh")))
     assert "heat was cancelled" in told
-    assert "temperature.npy" in told.splitlines()[-1] + told.splitlines()[-2]
+    assert "The drill passed" in told
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from outlast.wire.notices import NodeNotice
 from outlast.wire.tunnels import Tunnel
 
 Ending = Literal["node_loss", "preemption", "maintenance", "time_limit", "user", "no_capacity"]
+Health = Literal["starting", "up", "stalled", "gone"]
 Residence = Literal["theirs", "ours"]
 """Whose script started the controller in a scheduler's allocation."""
 AllocationState = Literal[
@@ -84,7 +85,7 @@ class Recall(Struct, frozen=True):
 
 class Machine(Struct, frozen=True):
     name: str
-    health: Literal["starting", "up", "stalled", "gone"]
+    health: Health
     """`gone` is a promise that nothing of the job runs there. `stalled`: it is known not to be answering."""
     domain: str
     address: Address | None = None

@@ -4,7 +4,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from outlast.backends.base import Machine, Release, Request, Site
+from outlast.backends.base import Health, Machine, Release, Request, Site
 from outlast.backends.ssh import fleet
 from outlast.backends.ssh.host import Host
 from outlast.backends.ssh.messages import Stop
@@ -115,9 +115,8 @@ class Crew:
             return Machine(name, "gone", name, notice=notice)
         # That we cannot reach a worker says little, unless the service says that it is down.
         is_stalled = worker.address and ((sight and sight.is_frozen) or (notice and host.trouble))
-        return Machine(
-            name, "stalled" if is_stalled else "up" if worker.address else "starting", name, worker.address, notice
-        )
+        health: Health = "stalled" if is_stalled else "up" if worker.address else "starting"
+        return Machine(name, health, name, worker.address, notice=notice)
 
     def _note_maintenance(self, request: Request, nodes: dict[str, Node]) -> None:
         """One that came and went between two looks shows only as a new description, beside agents that are gone."""
