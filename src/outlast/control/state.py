@@ -276,10 +276,10 @@ def _apply_to_attempt(state: State, event: Event, time: float) -> None:
                 attempt.stop, attempt.stop_since = event, time
             state.flush_tried |= event.phase == Phase.CLOSE and attempt.phase == Phase.FLUSH and not event.cause
             attempt.phase, attempt.phase_since = event.phase, time
-            # A notice for some of the nodes leaves the allocation as good as it was.
+            # A notice for some of the nodes, or SIGTERM to the controller, leaves the allocation as good as it was.
             going = {*state.going, *(state.holding.recalled if state.holding else ())}
             of_all = event.cause in ("preemption", "maintenance") and going.isdisjoint(attempt.plan.nodes)
-            if (of_all or event.cause == "time_limit") and state.holding:
+            if ((of_all and not state.ending) or event.cause == "time_limit") and state.holding:
                 state.holding.outdated = state.holding.used_up = True
         case ev.AttemptEnded() if attempt:
             state.attempt = None
