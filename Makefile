@@ -8,10 +8,11 @@ demo: .venv-demo/installed
 
 test: .venv/installed
 	.venv/bin/python -m compileall -q src
-	.venv/bin/pytest -n 3 -m "not slow"
+	.venv/bin/pytest -n 3 --dist worksteal -m "not slow"
 
 test-slow: .venv/installed
-	.venv/bin/pytest -n 2 -m slow
+	.venv/bin/python -m compileall -q src
+	.venv/bin/pytest -n 3 --dist worksteal -m slow
 
 lint: .venv/installed
 	.venv/bin/ruff check .

@@ -139,7 +139,7 @@ def run():
             send(signal.Signals[f"SIG{name}"], job=number)
 
     while not process or process.poll() is None or job["stat"] == "UNKWN":
-        time.sleep(0.1)
+        time.sleep(0.25)
         with cluster() as state:
             job = state["jobs"][number]
             if job["stat"] == "PEND":

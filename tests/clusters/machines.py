@@ -20,6 +20,8 @@ from outlast.journal import log
 
 HERE = Path(__file__).parent
 QUICK = {"heartbeat_timeout": "6s", "stop_grace": "10s"}
+SELDOM = {"every": "50 steps"}
+"""These tests spend most of their time waiting, and should leave the processors to others meanwhile."""
 NODE_DISK = "/run/node-local"
 
 
@@ -137,7 +139,7 @@ class SlurmLab(FarLab):
         self.env |= {f"OMPI_MCA_{name}": value for name, value in _OPEN_MPI.items()}
 
     def job(self, *command, checkpoint=None, **keys):
-        super().job(*command, checkpoint={"scratch": NODE_DISK} | (checkpoint or {}), **keys)
+        super().job(*command, checkpoint=SELDOM | {"scratch": NODE_DISK} | (checkpoint or {}), **keys)
 
     def sbatch(self, script, *words):
         (self.work / "job.sh").write_text(f"#!/bin/bash\n{script}\n")
@@ -202,7 +204,10 @@ class SshLab(FarLab):
     def job(self, *command, checkpoint=None, ssh=None, **keys):
         section = {"hosts": self.hosts, "options": ["-F", str(self.config)]} | (ssh or {})
         super().job(
-            *command, checkpoint={"scratch": None} | (checkpoint or {}), ssh=section, **{"backend": "ssh"} | keys
+            *command,
+            checkpoint=SELDOM | {"scratch": None} | (checkpoint or {}),
+            ssh=section,
+            **{"backend": "ssh"} | keys,
         )
 
     def remote(self, host, name):
@@ -224,6 +229,9 @@ class LsfLab(FarLab):
             json.dumps({"hosts": self.hosts, "down": [], "jobs": {}, "mishaps": []})
         )
         self.env["PATH"] = f"{self.folder}/bin:{self.env['PATH']}"
+
+    def job(self, *command, checkpoint=None, **keys):
+        super().job(*command, checkpoint=SELDOM | (checkpoint or {}), **keys)
 
     def queue(self):
         return json.loads((self.folder / "state.json").read_text())["jobs"]
