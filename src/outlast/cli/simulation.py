@@ -37,7 +37,8 @@ def with_standard_input(command: Sequence[str], named: str | None = None) -> lis
 def readied(spec: Spec, directory: JobDirectory | None, say: Callable[[str], None]) -> Spec:
     """For a job that is about to run: `surveyed`, with what it finds told. A long script is slow to go through."""
     state = jobs.read(directory)[0] if directory and directory.exists() else None
-    if state and state.marks and _reads_the_same(state.spec, spec):
+    # A loss that was accepted is about to happen, and has to be said again.
+    if state and state.marks and not spec.checkpoint.accept_loss and _reads_the_same(state.spec, spec):
         return replace(spec, inputs=state.spec.inputs)
     spec, found = surveyed(spec, state)
     for finding in found.findings if found else ():
