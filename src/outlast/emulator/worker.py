@@ -145,6 +145,8 @@ class Worker:
             f'HostKey "{key}"',
             f'AuthorizedKeysFile "{authorized}"',
             f'ForceCommand exec /bin/sh {shlex.quote(str(self.root / "login"))} "${{SSH_ORIGINAL_COMMAND:-sh}}"',
+            # Or the login shell would run this user's own start-up files, and might be killed in the middle of them.
+            f'SetEnv "HOME={self.root / "home"}"',
             *("AuthenticationMethods publickey", "PermitUserRC no", "StrictModes no", "PidFile none"),
         ]
         (self.root / "sshd_config").write_text("\n".join(settings) + "\n")
