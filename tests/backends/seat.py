@@ -27,9 +27,6 @@ class Seat:
         with tls.dial(address, tls.context(self.directory.identity), 30) as connection:
             return frames.exchange(connection, Peek(), Report)
 
-    def is_elastic(self):
-        return self.backend.elastic
-
 
 with Listener(sys.argv[1]) as listener, listener.accept() as test:
     seat = Seat()
