@@ -8,7 +8,7 @@ import msgspec
 
 from outlast import __version__
 from outlast.control.job import Live, Snapshot
-from outlast.control.state import apply
+from outlast.control.transitions import apply
 from outlast.format.identity import CheckpointId
 from outlast.journal import events as ev
 from outlast.journal import log

@@ -119,7 +119,7 @@ def test_a_failed_fetch_is_exit_4_and_the_same_command_works_once_the_storage_is
     lab.outlast("submit")
     lab.reaches("durable", 10)
     lab.outlast("suspend")
-    saved = lab.status()["step"]
+    saved = lab.status()["checkpoint"]["durable"]["step"]
     shutil.rmtree(lab.scratch)
     durable.rename(lab.root / "away")
     lab.finish_at(0)

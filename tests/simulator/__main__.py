@@ -4,6 +4,7 @@ One seed alone is told in full. The same seed always gives the same run.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import os
@@ -44,7 +45,7 @@ def simulate(root, seed, verbose, with_evictions=False):
     draw = random.Random(seed)
     world = World(root, draw_job(draw), seed, elastic=draw.random() < 0.4, verbose=verbose)
     faults = evictions.bring_in(world) if with_evictions else FAULTS
-    world.note(f"elastic={world.cloud.elastic} mends={world.cloud.mends} {world.spec}")
+    world.note(f"{world.cloud.traits} {world.spec}")
 
     def strike(fault):
         world.note(fault.__name__.upper())
@@ -88,6 +89,7 @@ def main():
     parser.add_argument("--evictions", action="store_true", help="add clouds' notices, and machines that mend")
     given, outcomes = parser.parse_args(), Counter()
     best_kernel()  # Loaded once, and not in every run.
+    gc.disable()  # A run is short, and its process ends with it.
     with multiprocessing.get_context("fork").Pool(min(given.jobs, given.count), maxtasksperchild=1) as pool:
         seeds = range(given.first, given.first + given.count)
         for seed, outcome in pool.imap(partial(in_its_own_process, given=given), seeds):

@@ -7,7 +7,7 @@ from simulator.kernel import Process
 
 from outlast.agent.node import Node
 from outlast.backends.agents import announced_port
-from outlast.backends.base import Allocation, Backend, Machine, Notice
+from outlast.backends.base import Allocation, Backend, Machine, Notice, Traits
 from outlast.wire.control import Address
 from outlast.wire.launch import AgentConfig
 
@@ -25,8 +25,8 @@ class Grant:
 class Cloud(Backend):
     poll_intervals = (0.1, 1.0)
 
-    def __init__(self, world, *, elastic):
-        self._world, self.elastic, self.grants = world, elastic, {}
+    def __init__(self, world, **traits):
+        self._world, self.traits, self.grants = world, Traits(**traits), {}
         self.unreliable_until = 0.0
 
     @property
@@ -63,7 +63,9 @@ class Cloud(Backend):
         machines = tuple(self._machine(*each) for each in grant.agents.items())
         healths = {machine.health for machine in machines}
         state = "FAILED" if healths == {"gone"} else "PROVISIONING" if "starting" in healths else "ACTIVE"
-        dormant = tuple(each for each in self._free(grant) if self.elastic and self._world.scratch(each).exists())
+        dormant = tuple(
+            each for each in self._free(grant) if self.traits.elastic and self._world.scratch(each).exists()
+        )
         return Allocation(name, state, revision, machines, dormant=dormant, notice=grant.notice)
 
     def release(self, release):
@@ -87,11 +89,11 @@ class Cloud(Backend):
 
     def _fill(self, grant):
         request = grant.request
-        if len(grant.agents) >= request.count or (grant.agents and not self.elastic):
+        if len(grant.agents) >= request.count or (grant.agents and not self.traits.elastic):
             return
         wanted, unwanted = {*request.need, *request.prefer}, set(request.exclude)
         free = sorted(self._free(grant), key=lambda name: (name in unwanted, name not in wanted))
-        if self.elastic:
+        if self.traits.elastic:
             free = [name for name in free if name not in unwanted]
         missing = request.count - len(grant.agents)
         for name in [*free, *(self._world.add_node() for _ in range(missing - len(free)))][:missing]:

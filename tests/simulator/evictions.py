@@ -1,4 +1,4 @@
-"""Clouds that warn a node before they take it, and one whose machines come back as a TPU's workers do."""
+"""Clouds that warn a node before they take it: one whose machines come back, and one that recalls them as pods."""
 
 import time
 
@@ -12,10 +12,8 @@ from outlast.wire.notices import NodeNotice, Urgency
 
 
 class MendingCloud(Cloud):
-    mends = True
-
     def __init__(self, world):
-        super().__init__(world, elastic=False)
+        super().__init__(world, mends=True)
         self._due = set()
 
     def request(self, request):
@@ -45,6 +43,14 @@ class MendingCloud(Cloud):
         return replace(found, state=state, machines=tuple(machines))
 
 
+class RecallingCloud(Cloud):
+    def __init__(self, world):
+        super().__init__(world, elastic=True, recalls=True)
+
+    def _machine(self, name, agent):
+        return replace(super()._machine(name, agent), notice=getattr(agent, "recall", None))
+
+
 class _Lookout:
     has_looked, error = True, None
 
@@ -61,7 +67,7 @@ def warning(world):
     agents = [each for grant in world.cloud.live for each in grant.agents.values() if each.is_alive]
     chosen = agents if world.random.random() < 0.3 else world.random.sample(agents, min(1, len(agents)))
     lead, cause = world.random.choice([0.2, 2, 8]), world.random.choice(["preemption", "maintenance"])
-    notice = NodeNotice(cause, "warned", world.random.choice(list(Urgency)), time.time() + lead)
+    notice = NodeNotice(cause, "warned", world.random.choice(list(Urgency)[:-1]), time.time() + lead)
     goes = world.random.random() < 0.7
 
     def come_true(agent):
@@ -76,9 +82,27 @@ def warning(world):
         world.loop.call_later(lead, come_true, agent)
 
 
+def recall(world):
+    """Of one node, or by the queue of all."""
+    agents = [each for grant in world.cloud.live for each in grant.agents.values() if each.is_alive]
+    by_queue, grace = world.random.random() < 0.3, world.random.choice([0.2, 2, 8])
+
+    def take(agent):
+        if agent.is_alive:
+            faults.power_off(world, agent)
+
+    for agent in agents if by_queue else world.random.sample(agents, min(1, len(agents))):
+        world.note(f"  on {agent.host.name}")
+        agent.recall = NodeNotice("preemption", "it was evicted", Urgency.RECALLED, time.time() + grace, by_queue)
+        world.promises.harm.append((world.loop.now + grace, agent.host.name))
+        world.loop.call_later(grace, take, agent)
+
+
 def bring_in(world):
     """Returns the faults to draw from."""
     node.Lookout = _Lookout
-    if not world.cloud.elastic and not world.spec.spares and world.random.random() < 0.7:
+    if not world.cloud.traits.elastic and not world.spec.spares and world.random.random() < 0.7:
         world.cloud = MendingCloud(world)
-    return [*faults.FAULTS, *[warning] * 8]
+    elif world.cloud.traits.elastic and world.random.random() < 0.6:
+        world.cloud = RecallingCloud(world)
+    return [*faults.FAULTS, *[warning] * 8, *[recall] * 8 * world.cloud.traits.recalls]

@@ -20,7 +20,7 @@ def keep(promise, is_kept, how):
 
 class Promises:
     def __init__(self, world):
-        self._world, self._saves, self._saved_at = world, {}, {}
+        self._world, self._saves, self._saved_at, self._ended_at = world, {}, {}, {}
         self._protected, self._is_finished, self._asked_for = None, False, set()
         self.own_errors, self.has_flipped_bits = 0, False
         self.harm = []
@@ -49,8 +49,13 @@ class Promises:
         if isinstance(event, ev.CheckpointReached):
             plan = state.attempt.plan if state.attempt else None
             is_current = plan and (event.checkpoint.attempt == plan.attempt or event.checkpoint <= plan.origin)
-            keep(4, is_current or not state.attempts, f"{event.checkpoint} was committed by no current attempt")
+            is_in_time = is_current or self._is_witnessed_in_time(event.checkpoint)
+            keep(4, is_in_time or not state.attempts, f"{event.checkpoint} was committed by no current attempt")
             self._protected = event.checkpoint if event.level == "protected" else self._protected
+        if isinstance(event, ev.AttemptEnded):
+            self._ended_at.setdefault(event.attempt, self._world.loop.now)
+        if isinstance(event, ev.AttemptPlanned) and not (event.origin or event.salvage):
+            keep(2, not self._world.directory.witness.exists(), "a start from zero, though a leader has protected one")
         self._is_finished |= isinstance(event, ev.JobEnding) and event.outcome == "finished"
         keep(7, state.total_failures <= self.own_errors, "a loss of machines was charged to the job")
 
@@ -86,6 +91,12 @@ class Promises:
         keep(6, state.outcome == "finished", f"the job is {state.outcome}: {state.ending.detail}")
         last = self._world.teams[max(self._world.teams)].values()
         keep(4, [each.code for each in last] == [0] * state.spec.world_size, "finished, though not every rank did")
+
+    def _is_witnessed_in_time(self, checkpoint):
+        """The controller may learn only after an attempt's end of what its leader had protected before."""
+        witness, saved_at = self._world.directory.witness, self._saved_at[checkpoint.attempt, checkpoint.step]
+        is_witnessed = witness.exists() and witness.read_text() == str(checkpoint)
+        return is_witnessed and saved_at <= self._ended_at.get(checkpoint.attempt, saved_at)
 
     def _is_beyond_repair(self, state):
         lost = min(each.checkpoint for each in state.passed_over)

@@ -3,7 +3,7 @@
 from outlast.agent import attempt, member
 from outlast.agent.node import Node
 from outlast.backends.base import Allocation
-from outlast.control import blame, eyes, starts
+from outlast.control import blame, provider, starts
 from outlast.format.sealed import Seal
 from outlast.store import transfers
 
@@ -26,7 +26,7 @@ def _never_fence():
 
 
 def _take_a_time_out_for_gone():
-    act = eyes.Provider._act
+    act = provider.Provider._act
 
     def hastily(self, name, call):
         try:
@@ -34,7 +34,7 @@ def _take_a_time_out_for_gone():
         except OSError:
             return Allocation(name, "ABSENT")
 
-    eyes.Provider._act = hastily
+    provider.Provider._act = hastily
 
 
 def _blame_the_first_exit():

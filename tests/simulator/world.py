@@ -19,7 +19,7 @@ from simulator.network import Network
 from simulator.program import Worker
 from simulator.promises import Promises
 
-from outlast import disk
+from outlast import disk, garbage
 from outlast.agent import attempt, bulk, desk, leader, member, node
 from outlast.control import job as jobs
 from outlast.control import lifecycle, loop
@@ -134,7 +134,7 @@ class World:
         asyncio.open_connection, asyncio.start_server = self.network.open_connection, self.network.start_server
         os.unlink, os.replace = checked(os.unlink), checked(os.replace)
         tls.context = lambda *_, **__: None
-        disk.lock = lambda *_: True
+        disk.lock, garbage.sweep = lambda *_: True, lambda: None
         lease.Process.alive = lambda _: False
         loop.backend_of = lambda *_: self.cloud
         for module in (attempt, leader, member, node):

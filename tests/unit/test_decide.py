@@ -5,22 +5,24 @@ import copy
 import pytest
 from msgspec.structs import replace
 
-from outlast.backends.base import Allocation, Machine, Release, Request
+from outlast.backends.base import Allocation, Machine, Release, Request, Traits
 from outlast.control.decide import decide
 from outlast.control.observation import Contact, Observation
 from outlast.control.starts import survey_token
-from outlast.control.state import apply
+from outlast.control.transitions import apply
 from outlast.journal import events as ev
 from outlast.spec.model import Checkpoint, Spec
 from outlast.wire.control import Address, AttemptReport, Phase, Report, Stock, TeamReport, WorkerExit
+from outlast.wire.notices import NodeNotice, Urgency
 
 TIMEOUT = 15
 
 
 class World:
-    """A running job on a back end that only grants and takes back whole allocations."""
+    """A running job, by default on a back end that only grants and takes back whole allocations."""
 
-    def __init__(self, nodes, spares=0):
+    def __init__(self, nodes, spares=0, **traits):
+        self.traits = Traits(**traits)
         spec = Spec("x", "job", "/", nodes=nodes, spares=spares, checkpoint=Checkpoint(durable="none"))
         self.state, self.events = apply(None, ev.JobCreated("0123456789", spec), 0), []
         self.allocation, self.reports, self.silence = None, {}, {}
@@ -39,7 +41,7 @@ class World:
 
     def settle(self):
         agents = {node: Contact(report, self.silence.get(node, 0)) for node, report in self.reports.items()}
-        seen = Observation(self.allocation, agents, 1000, elastic=False)
+        seen = Observation(self.allocation, agents, 1000, self.traits)
         while True:
             before = copy.deepcopy(self.state)
             events, call = decide(self.state, seen, 1000)
@@ -62,6 +64,13 @@ class World:
 
     def silent(self, seconds, *nodes):
         self.silence |= dict.fromkeys(nodes, seconds)
+        return self.settle()
+
+    def change(self, node, **changes):
+        """In the back end's next answer, which is to the latest request."""
+        machines = (replace(each, **changes) if each.name == node else each for each in self.allocation.machines)
+        revision = self.state.holding.request.revision
+        self.allocation = replace(self.allocation, machines=tuple(machines), revision=revision)
         return self.settle()
 
     @property
@@ -170,3 +179,38 @@ def test_running_out_of_memory_keeps_its_cause():
     world.report("n0", team=fail_team)
     world.report("n0", closed=True)
     assert (world.verdict, world.state.failures) == ("out_of_memory", 1)
+
+
+def test_a_job_that_is_resumed_while_it_is_ending_asks_for_all_its_nodes_again():
+    world = World(2, spares=1, elastic=True)
+    apply(world.state, ev.JobEnding("suspended", "user", "", 75), 1000)
+    assert world.change("n1", health="gone").count == 2
+    apply(world.state, ev.JobResumed(), 1000)
+    assert world.change("n1").count == 3
+
+
+def test_a_request_names_only_the_latest_of_the_nodes_that_were_lost():
+    world = World(1, spares=1, elastic=True)
+    for number in range(1, 200):
+        spare = Machine(f"n{number}", "up", "spares", Address("h", number))
+        world.allocation = replace(world.allocation, machines=(world.allocation.machines[0], spare))
+        world.change(spare.name)
+        request = world.change(spare.name, health="gone")
+        assert (request.exclude[-1], request.count) == (spare.name, 2)
+    assert len(request.exclude) <= 64
+
+
+def test_a_node_that_is_gone_as_its_notice_is_heard_does_not_cost_the_whole_allocation():
+    world = World(2, mends=True)
+    world.change("n1", health="gone", notice=NodeNotice("maintenance", "under maintenance", Urgency.NOW))
+    world.report("n0", closed=True)
+    assert (world.verdict, world.state.holding.outdated) == ("maintenance", False)
+
+
+def test_a_recalled_node_makes_its_last_save_and_a_recalled_spare_is_lost_at_once():
+    world, recall = World(2, spares=1, elastic=True, recalls=True), NodeNotice("preemption", "it", Urgency.RECALLED)
+    world.change("n2", notice=recall)
+    assert (world.state.holding.lost, world.state.attempt.phase) == (["n2"], Phase.RUN)
+    world.change("n1", notice=replace(recall, detail="it was evicted"))
+    assert (world.state.holding.lost, world.state.attempt.phase) == (["n2"], Phase.SAVE)
+    assert world.state.attempt.stop.detail == "n1 was evicted"

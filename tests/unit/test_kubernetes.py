@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 from outlast.backends.base import Request
 from outlast.backends.kubernetes import api
 from outlast.backends.kubernetes.pod import Ticket
-from outlast.cli.remote import as_planned
+from outlast.cli.kubernetes.remote import as_planned
 from outlast.errors import UsageError
 from outlast.spec.kubernetes import object_name
 from outlast.spec.load import load

@@ -3,8 +3,12 @@
 import asyncio
 from types import SimpleNamespace
 
+import pytest
+
 from outlast.backends.base import Allocation, Request
-from outlast.control.eyes import Provider
+from outlast.control.provider import Provider
+from outlast.errors import JobHeldError
+from outlast.journal.lease import Lease
 
 
 def test_what_was_absent_is_unknown_after_a_request_with_no_reply():
@@ -16,7 +20,7 @@ def test_what_was_absent_is_unknown_after_a_request_with_no_reply():
         backend = SimpleNamespace(
             poll_intervals=(1, 1), observe=lambda name: Allocation(name, "ABSENT"), request=request
         )
-        provider, seen = Provider(backend, changed.set), []
+        provider, seen = Provider(backend, lambda: None, changed.set), []
         running = asyncio.create_task(provider.run())
         for call in (None, Request("a", 1, 1)):
             provider.want("a", call)
@@ -27,3 +31,17 @@ def test_what_was_absent_is_unknown_after_a_request_with_no_reply():
         return seen
 
     assert asyncio.run(ask()) == [Allocation("a", "ABSENT"), None]
+
+
+def test_a_deposed_controller_leaves_the_back_end_alone(tmp_path):
+    async def ask():
+        provider = Provider(SimpleNamespace(poll_intervals=(1, 1), request=asked.append), deposed.require, lambda: None)
+        provider.want("a", Request("a", 1, 1))
+        await provider.run()
+
+    asked, deposed = [], Lease.acquire(tmp_path)
+    deposed.release()
+    Lease.acquire(tmp_path)
+    with pytest.raises(JobHeldError, match="taken the job over"):
+        asyncio.run(ask())
+    assert asked == []

@@ -1,10 +1,14 @@
-import asyncio
 import sys
 
-import msgspec
+from outlast import garbage
 
-from outlast.agent.node import Node
-from outlast.wire.launch import AgentConfig
+with garbage.importing():
+    import asyncio
+
+    import msgspec
+
+    from outlast.agent.node import Node
+    from outlast.wire.launch import AgentConfig
 
 # The back end records this process before it sends the configuration. With none, nobody knows of us.
 if config := sys.stdin.buffer.read():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from outlast import disk
+from outlast import disk, garbage
 from outlast.agent import tpu
 from outlast.agent.attempt import Attempt
 from outlast.agent.bulk import BulkServer
@@ -137,6 +137,7 @@ class Node:
     def _advance_attempt(self, order: Order) -> AttemptReport | None:
         if self._attempt and self._attempt.serial != order.serial and self._attempt.closed:
             self._attempt = None
+            garbage.sweep()
         if not self._attempt and order.assignment and order.serial > self._last_serial:
             self._is_signalled = False
             self._attempt = Attempt(

@@ -72,17 +72,6 @@ class Notice(Struct, frozen=True):
     deadline: float | None = None
 
 
-class Recall(Struct, frozen=True):
-    """Some machines are about to be taken away, and the allocation goes on with others."""
-
-    nodes: tuple[str, ...]
-    cause: Ending
-    detail: str
-    deadline: float | None = None
-    by_queue: bool = False
-    """The job has lost its turn, and gets no machines until it has another."""
-
-
 class Machine(Struct, frozen=True):
     name: str
     health: Health
@@ -122,7 +111,6 @@ class Allocation(Struct, frozen=True):
     notice: Notice | None = None
     doubt: str | None = None
     """Why the scheduler could not be asked. The rest is what was last known."""
-    recalls: tuple[Recall, ...] = ()
     refusal: str | None = None
     """Why it has failed in a way that asking again cannot help."""
     results_lost: bool = False
@@ -136,6 +124,23 @@ class Steering(NamedTuple):
     aliases: dict[str, str]
 
 
+class Traits(Struct, frozen=True):
+    """How back ends differ, as far as the controller's decisions depend on it."""
+
+    elastic: bool = False
+    """An allocation can be amended: excluded machines are then ended, and others added up to `count`."""
+    mends: bool = False
+    """Lost machines come back. An amendment then ends the excluded ones, and starts the preferred anew."""
+    queues: bool = False
+    """A scheduler holds requests and runs the controller, so that none need wait outside."""
+    books: bool = False
+    """A request can be placed before its window opens."""
+    recalls: bool = False
+    """Single machines are taken away, scratch and all, and a signal to an agent means that too."""
+    confines: bool = False
+    """Whatever the controller has started is ended when it exits."""
+
+
 class Backend(ABC):
     """Calls block, and come one at a time. Each may be repeated, also by a later controller.
 
@@ -144,16 +149,7 @@ class Backend(ABC):
 
     poll_intervals: tuple[float, float]
     """Between looks: just after a change, and when all has long been the same."""
-    elastic = False
-    """Whether an allocation can be amended: excluded machines are then ended, and others added up to `count`."""
-    queues = False
-    """Whether a scheduler holds requests and runs the controller, so that none need wait outside."""
-    recalls = False
-    """Whether a signal to an agent means that its machine is being recalled."""
-    mends = False
-    """Whether lost machines come back. An amendment then ends the excluded ones, and starts the preferred anew."""
-    books = False
-    """Whether a request can be placed before its window opens."""
+    traits = Traits()
     startup_check: tuple[str, ...] | None = None
     """Where the machines run the startup script by themselves: a command that ends when and as it has."""
 

@@ -6,14 +6,14 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct, field
+from msgspec import field
 
 from outlast import disk, processes
 from outlast.backends import agents
 from outlast.backends.agents import Agent
-from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Release, Request, Site
+from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Release, Request, Site, Traits
 from outlast.errors import RefusedError, explain
+from outlast.records import RecordFile, Versioned
 from outlast.wire.control import Address
 from outlast.wire.launch import AgentConfig, scratch_home
 
@@ -21,8 +21,7 @@ MOST_NODES = 512
 _HOST = "127.0.0.1"
 
 
-class _Records(Struct):
-    version: int = 1
+class _Records(Versioned):
     allocation: str | None = None
     revision: int = 0
     made: int = 0
@@ -33,16 +32,13 @@ class _Records(Struct):
 
 class LocalBackend(Backend):
     poll_intervals = (0.02, 5.0)
-    elastic = True
+    traits = Traits(elastic=True)
 
     def __init__(self, site: Site) -> None:
-        self._site, self._file = site, site.records / "local.json"
+        self._file = RecordFile(site.records / "local.json", _Records, "End the job's agents, and then delete it")
+        self._site, self._records = site, self._file.records
         self._children: list[subprocess.Popen[bytes]] = []
         self._cleared: set[str] = set()
-        try:
-            self._records = msgspec.json.decode(self._file.read_bytes(), type=_Records)
-        except FileNotFoundError:
-            self._records = _Records()
 
     def remarks(self) -> list[str]:
         tier = self._site.spec.capacity.tier
@@ -71,7 +67,7 @@ class LocalBackend(Backend):
         for name in set(self._dormant()) & set(request.forget):
             disk.remove_tree(Path(records.scratch.pop(name)))
         records.revision = request.revision
-        self._save()
+        self._file.save()
 
     def observe(self, name: str) -> Allocation:
         if self._records.allocation != name:
@@ -90,7 +86,7 @@ class LocalBackend(Backend):
         if self._records.allocation == release.name:
             self._end(list(self._records.agents))
             self._records.allocation = None
-            self._save()
+            self._file.save()
 
     def scratch_in_reach(self) -> dict[str, Path]:
         return {node: Path(scratch) for node, scratch in self._records.scratch.items()}
@@ -99,7 +95,7 @@ class LocalBackend(Backend):
         for home in {Path(scratch).parent for scratch in self._records.scratch.values()}:
             disk.remove_tree(home)
         self._records.scratch.clear()
-        self._save()
+        self._file.save()
 
     def _observe(self, node: str, agent: Agent) -> Machine:
         if not self._is_alive(agent):
@@ -115,14 +111,14 @@ class LocalBackend(Backend):
         if (alive := agent.process.alive()) is None:
             raise RefusedError(
                 f"this job's agents were started on {agent.process.host}, and may still be running. Run the "
-                f"command there; or, if that machine or container is gone for good, delete {self._file}"
+                f"command there; or, if that machine or container is gone for good, delete {self._file.path}"
             )
         return alive
 
     def _start(self, node: str) -> None:
         def remember(agent: Agent) -> None:
             self._records.agents[node] = agent
-            self._save()
+            self._file.save()
 
         site = self._site
         paths = (self._place_scratch(node), site.identity, site.logs, self._announcement(node), site.witness)
@@ -141,7 +137,7 @@ class LocalBackend(Backend):
                 with suppress(OSError):
                     Path(known).parent.rmdir()
             self._records.scratch[node] = str(scratch)
-            self._save()
+            self._file.save()
             disk.make_private_directory(scratch)
         except OSError as error:
             raise RefusedError(f"cannot make scratch for {node}. {explain(error)}. Set checkpoint.scratch.") from None
@@ -169,7 +165,3 @@ class LocalBackend(Backend):
 
     def _announcement(self, node: str) -> Path:
         return self._site.records / f"{node}.port"
-
-    def _save(self) -> None:
-        disk.make_directory(self._file.parent)
-        disk.write(self._file, msgspec.json.encode(self._records))

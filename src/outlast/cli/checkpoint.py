@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from outlast.cli import cluster
+from outlast.cli.kubernetes import forwarding
 from outlast.cli.naming import job_argument, job_names
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.control import inventory
@@ -32,7 +32,7 @@ def checkpoint() -> None:
 @job_argument
 @click.option("--timeout", default="10m", show_default=True, metavar="DURATION", help="How long to wait; 0 only asks.")
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def now(name: str | None, timeout: str, as_json: bool) -> None:
     """Ask a running job for a checkpoint, and wait until it is protected."""
     directory = directories.find(name)
@@ -66,7 +66,7 @@ def now(name: str | None, timeout: str, as_json: bool) -> None:
 @checkpoint.command("list")
 @job_argument
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def list_checkpoints(name: str | None, as_json: bool) -> None:
     """Show the checkpoints that exist, and at which levels."""
     directory = directories.find(name)
@@ -78,7 +78,7 @@ def list_checkpoints(name: str | None, as_json: bool) -> None:
 @checkpoint.command("verify")
 @job_argument
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def verify(name: str | None, as_json: bool) -> int:
     """Read every checkpoint and check its hashes. Exits 1 on damage, and 4 if none is usable."""
     directory = directories.find(name)
@@ -101,7 +101,7 @@ def verify(name: str | None, as_json: bool) -> int:
 @click.option("-o", "--output", type=Path, metavar="DIR", help="A new or empty folder. [default: step-STEP]")
 @click.option("--format", "kind", type=click.Choice(["npz", "safetensors"]), help="[default: by what the state holds]")
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def export(name: str | None, step: str | None, output: Path | None, kind: Any, as_json: bool) -> None:
     """Write a checkpoint as plain files: .npz or .safetensors, or the program's own."""
     from outlast.control.sources import Source

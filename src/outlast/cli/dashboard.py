@@ -2,11 +2,11 @@
 
 import errno
 import socket
-from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
+from outlast import extras
 from outlast.cli.output import say
 from outlast.cli.writing import write_output
 from outlast.errors import Exit, UsageError, explain
@@ -27,8 +27,7 @@ _PORT = 8642
 @click.option("--textfile", type=Path, metavar="FILE", help="Write the Prometheus metrics there, or to -, and stop.")
 def dashboard(folders: tuple[Path, ...], port: int, textfile: Path | None) -> int:
     """Serve live pages and /metrics for the jobs here, or in the given folders."""
-    if not all(map(find_spec, ["prometheus_client"] if textfile else ["prometheus_client", "starlette", "uvicorn"])):
-        raise UsageError("this needs the `dashboard` extra: run pip install '.[dashboard]' in outlast's folder")
+    extras.require("dashboard", "this")
     fleet = Fleet(folders or [Path.cwd()])
     if textfile:
         from outlast.web.prometheus import exposition

@@ -8,6 +8,7 @@ from outlast.control.state import State
 from outlast.errors import Exit
 from outlast.journal.directory import JobDirectory
 from outlast.units import format_duration, plural
+from outlast.wire.launch import with_its_output
 
 _TAIL_LINES = 20
 
@@ -52,8 +53,7 @@ def report_ending(directory: JobDirectory, state: State, console: Console, *, re
 
 
 def _quote_log(path: Path, console: Console) -> None:
-    """Both streams, because programs differ in where they complain."""
-    for each in (path.with_suffix(".out"), path) if path.suffix == ".err" else (path,):
+    for each in with_its_output(path):
         if lines := disk.tail(each, _TAIL_LINES):
             console.say(f"The end of {each}:")
             console.quote(lines)

@@ -27,14 +27,14 @@ def follow(directory: JobDirectory, seq: int, console: Console, *, repeatable: b
 
 
 def _follow(directory: JobDirectory, seq: int, console: Console, repeatable: bool) -> int:
-    position, stirred_at, asked_at = None, 0.0, 0.0
+    journal, stirred_at, asked_at = log.Follower(directory.journal), 0.0, 0.0
     while True:
         now, (state, live) = time.monotonic(), jobs.read(directory)
-        if position != (position := log.position(directory.journal)):
-            for entry in log.read(directory.journal):
-                if entry.seq > seq:
-                    seq, stirred_at = entry.seq, now
-                    console.event(entry.event, state)
+        position = log.position(directory.journal)
+        for entry in journal.news():
+            if entry.seq > seq:
+                seq, stirred_at = entry.seq, now
+                console.event(entry.event, state)
         console.progress(state, live)
         if state.outcome:
             return report_ending(directory, state, console, repeatable=repeatable)

@@ -13,9 +13,10 @@ from outlast import disk
 from outlast.backends.base import Request, Residence
 from outlast.backends.batch import stays
 from outlast.backends.registry import SCHEDULERS
-from outlast.cli import cluster, following, residence, simulation
+from outlast.cli import following, residence, simulation
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
+from outlast.cli.kubernetes import forwarding
 from outlast.cli.naming import jobs_argument
 from outlast.cli.options import JobArguments, job_command
 from outlast.cli.output import json_option, print_json, say
@@ -26,7 +27,7 @@ from outlast.control.loop import Controller
 from outlast.control.rollback import StartingPoint
 from outlast.control.state import State
 from outlast.control.status import status
-from outlast.errors import Exit, JobHeldError, OutlastError, UsageError
+from outlast.errors import Exit, JobHeldError, OutlastError
 from outlast.journal import directory as directories
 from outlast.journal import log
 from outlast.journal.directory import JobDirectory
@@ -40,7 +41,7 @@ def run(arguments: JobArguments) -> int:
     """Run a job until it is done. The same line again resumes it."""
     directory, repeatable = arguments.directory, not arguments.fresh and arguments.start_from is None
     if arguments.spec.backend == "kubernetes":
-        return cluster.start(arguments, foreground=True)
+        return forwarding.start(arguments, foreground=True)
     if stays.is_in(arguments.spec.backend):
         return _in_their_script(directory, lambda console: _take(arguments, console))
     with Console(directory) as console:
@@ -56,7 +57,9 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
     """Start a job and leave it to run on its own."""
     spec, directory = arguments.spec, arguments.directory
     if spec.backend == "kubernetes":
-        return cluster.dry_run(arguments, as_json=as_json) if dry_run else cluster.start(arguments, as_json=as_json)
+        return (
+            forwarding.dry_run(arguments, as_json=as_json) if dry_run else forwarding.start(arguments, as_json=as_json)
+        )
     if dry_run:
         request = Request("outlast-JOB-1", 1, spec.nodes + spec.spares, window=spec.capacity.window(time.time()))
         rendered = jobs.backend_of(directory, "JOB-ID", spec).render(request)
@@ -77,7 +80,7 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
 @click.command("resume")
 @jobs_argument
 @click.option("--foreground", is_flag=True, help="Stay with the job until it ends, as `run` does.")
-@cluster.forwarded
+@forwarding.forwarded
 def resume(names: tuple[str, ...], foreground: bool) -> int:
     """Carry on with suspended, failed or unattended jobs."""
     worst = 0
@@ -145,15 +148,10 @@ def _leave_to_itself(taking: AbstractContextManager[HeldJob], console: Console) 
     return _detach(job, console)
 
 
-def _require_no_obstacles(spec: Spec) -> None:
-    if obstacles := lifecycle.obstacles(spec):
-        raise UsageError("\n".join(obstacles))
-
-
 @contextmanager
 def _take(arguments: JobArguments, console: Console) -> Iterator[HeldJob]:
     spec, directory = arguments.spec, arguments.directory
-    _require_no_obstacles(spec)
+    lifecycle.require_no_obstacles(spec)
     directory.require_own()
     if (arguments.fresh or arguments.start_from is not None) and residence.is_rerun(directory):
         console.say("The scheduler is running this line again, so --fresh and --from, which have acted, are left out.")
@@ -179,7 +177,7 @@ def _take_again(directory: JobDirectory, console: Console) -> Iterator[HeldJob]:
         job.load()
         spec = job.state.spec
         if job.state.outcome != "finished":
-            _require_no_obstacles(spec)
+            lifecycle.require_no_obstacles(spec)
             spec = simulation.readied(spec, directory, console.say)
         lifecycle.begin(job, spec)
         yield job
@@ -252,11 +250,9 @@ def _detach(job: HeldJob, console: Console) -> int:
 def _has_got_going(state: State, before: State) -> bool:
     if state.attempt and state.attempt.running_since is not None and not state.attempt.stop:
         return not state.rollback and not (state.holding and state.holding.outdated)
-    after = state.spec.capacity.valid_after
-    deferred = not state.allocations and after is not None and after.at(state.created) > time.time()
     queued = state.holding is not None and state.holding.state == "WAITING_FOR_RESOURCES"
     return (
-        deferred
+        state.is_deferred(time.time())
         or queued
         or (state.attempts > before.attempts and state.last_end != before.last_end and not state.attempt)
     )

@@ -5,7 +5,7 @@ import time
 
 import click
 
-from outlast.cli import cluster
+from outlast.cli.kubernetes import forwarding
 from outlast.cli.naming import job_argument
 from outlast.cli.output import json_option, print_json
 from outlast.cli.relay import Follower, LogFile, log_files
@@ -20,7 +20,7 @@ from outlast.journal import directory as directories
 @click.option("--rank", type=click.IntRange(0), help="Only this rank.")
 @click.option("--attempt", type=click.IntRange(1), help="Only this attempt.")
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def logs(name: str | None, follow: bool, rank: int | None, attempt: int | None, as_json: bool) -> None:
     """Print what a job has written, each stream to its own."""
     directory = directories.find(name)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 import msgspec
 
-from outlast.cli import cluster
+from outlast.cli.kubernetes import forwarding
 from outlast.cli.naming import job_argument
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.control import status as statuses
@@ -30,7 +30,7 @@ def list_jobs(folders: tuple[Path, ...], as_json: bool) -> None:
                 found.append((directory, statuses.status(directory, peeking=False)))
             except JournalError as error:
                 say(str(error))
-        found += cluster.statuses(folder)
+        found += forwarding.statuses(folder)
     if as_json:
         print_json({"jobs": [job for _, job in found]})
         return
@@ -51,7 +51,7 @@ def list_jobs(folders: tuple[Path, ...], as_json: bool) -> None:
 @click.command("status")
 @job_argument
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def status(name: str | None, as_json: bool) -> None:
     """Show a job's state, checkpoints and nodes."""
     directory = directories.find(name)
@@ -90,7 +90,7 @@ def status(name: str | None, as_json: bool) -> None:
 @click.command("events")
 @job_argument
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def events(name: str | None, as_json: bool) -> None:
     """Show everything that has happened to a job."""
     entries = log.read(directories.find(name).journal)

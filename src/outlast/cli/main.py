@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import click
 
-from outlast import __version__
+from outlast import __version__, garbage
 from outlast.errors import Exit, OutlastError, explain
 
 _MODULES = {
@@ -28,11 +28,11 @@ _MODULES = {
     "dashboard": "dashboard",
     "plan": "plan",
     "watch": "watch",
-    "tpu": "tpu",
+    "tpu": "tpu.group",
     "example": "starters",
     "schema": "starters",
     "_control": "launch",
-    "_pod": "pod",
+    "_pod": "kubernetes.pod",
 }
 
 
@@ -43,7 +43,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        found = vars(import_module(f"outlast.cli.{_MODULES[cmd_name]}")).values()
+        with garbage.importing():
+            found = vars(import_module(f"outlast.cli.{_MODULES[cmd_name]}")).values()
         return next(each for each in found if isinstance(each, click.Command) and each.name == cmd_name)
 
     def resolve_command(

@@ -8,7 +8,7 @@ from typing import Any
 import click
 import msgspec
 
-from outlast.cli import cluster
+from outlast.cli.kubernetes import forwarding
 from outlast.cli.naming import job_argument
 from outlast.cli.output import json_option, plain, print_json, print_table, say
 from outlast.cli.writing import write_output
@@ -33,7 +33,7 @@ _BAR = 40
 @click.option("--trace", type=Path, metavar="CSV", help="Report on a trace: time, kind, name and event.")
 @click.option("--on", "place", metavar="NODE", help="List the jobs here that ran on this node or pool, and when.")
 @json_option
-@cluster.forwarded
+@forwarding.forwarded
 def report(name: str | None, html: Path | None, trace: Path | None, place: str | None, as_json: bool) -> None:
     """Show where a job's time went, and what interrupted it."""
     # A long history is millions of objects and no cycles, so looking for them is only a cost.

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 import time
 from contextlib import suppress
 
@@ -15,6 +14,7 @@ from outlast.backends.registry import scheduler_for
 from outlast.cli.output import say
 from outlast.control import job as jobs
 from outlast.control.job import Audience, HeldJob
+from outlast.control.lifecycle import control_command
 from outlast.errors import Exit, JobHeldError
 from outlast.journal import lease
 from outlast.journal.directory import JobDirectory
@@ -54,7 +54,7 @@ def note_start(directory: JobDirectory) -> None:
 
 def supervise(directory: JobDirectory, residence: Residence) -> int:
     """Run controllers until one ends by its own will. A scheduler does not requeue a script that was killed."""
-    command = [sys.executable, "-P", "-m", "outlast", "_control", str(directory.path), "--residence", residence]
+    command = control_command(directory, "--residence", residence)
     child, crashes = None, 0
 
     def pass_on(number: int, _: object) -> None:

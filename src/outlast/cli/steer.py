@@ -4,9 +4,9 @@ import time
 
 import click
 
-from outlast.cli import cluster
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
+from outlast.cli.kubernetes import forwarding
 from outlast.cli.naming import jobs_argument
 from outlast.control import job as jobs
 from outlast.control import lifecycle
@@ -21,7 +21,7 @@ from outlast.processes import is_frozen
 
 @click.command("suspend")
 @jobs_argument
-@cluster.forwarded
+@forwarding.forwarded
 def suspend(names: tuple[str, ...]) -> None:
     """Save jobs and give their machines back."""
     _end_all(names, "suspend")
@@ -29,7 +29,7 @@ def suspend(names: tuple[str, ...]) -> None:
 
 @click.command("cancel")
 @jobs_argument
-@cluster.forwarded
+@forwarding.forwarded
 def cancel(names: tuple[str, ...]) -> None:
     """End jobs for good. Logs and durable checkpoints stay."""
     _end_all(names, "cancel")

@@ -4,12 +4,12 @@ import signal
 import socket
 import threading
 import time
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
+from outlast import extras
 from outlast.cli.output import say
 from outlast.errors import Exit, RefusedError, UsageError, explain
 from outlast.journal.directory import HOME
@@ -85,8 +85,7 @@ def _require_sight(api: "Api", namespace: str | None) -> None:
 
 
 def _listen(address: str) -> socket.socket:
-    if not all(map(find_spec, ["prometheus_client", "starlette", "uvicorn"])):
-        raise UsageError("--metrics needs the `dashboard` extra: run pip install '.[dashboard]' in outlast's folder")
+    extras.require("dashboard", "--metrics")
     host, colon, port = address.rpartition(":")
     if not (colon and host and port.isascii() and port.isdecimal() and int(port) < 1 << 16):
         raise UsageError(f"--metrics takes HOST:PORT, such as 127.0.0.1:8643 or 0.0.0.0:8643, not {address!r}")

@@ -1,6 +1,6 @@
 """Taking an attempt through its phases."""
 
-from outlast.control import blame, evictions, machines, terms
+from outlast.control import blame, evictions, fencing, terms
 from outlast.control.observation import Observation
 from outlast.control.state import Attempt, State
 from outlast.errors import Exit
@@ -172,7 +172,7 @@ def _stopping(
 
 def _closing(state: State, attempt: Attempt, seen: Observation, reports: Reports) -> list[Event]:
     live = [node for node in attempt.plan.nodes if node in state.nodes]
-    if not all(node in reports and reports[node].closed for node in live) or not machines.are_fenced(state, seen):
+    if not all(node in reports and reports[node].closed for node in live) or not fencing.is_complete(state, seen):
         return []
     end = blame.verdict(attempt, reports, seen.team(state))
     # The warning may come a moment after the exits that go with it.

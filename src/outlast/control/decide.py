@@ -8,7 +8,7 @@ which follow from the state as well, that is why a controller can die at any ins
 from typing import NamedTuple
 
 from outlast.backends.base import Release, Request
-from outlast.control import attempts, evictions, machines, policy, progress, recalls, starts
+from outlast.control import attempts, evictions, machines, policy, progress, starts, supply
 from outlast.control.observation import Observation
 from outlast.control.state import State
 from outlast.journal.events import Event, JobEnded, WarningRaised
@@ -30,16 +30,15 @@ def decide(state: State, seen: Observation, now: float) -> Decision:
     """After the events are journaled and applied, ask again."""
     if state.outcome:
         return Decision([])
-    seen = recalls.as_notice(state, seen)
     rules = (
         progress.note,
-        recalls.note,
         evictions.note,
+        evictions.give_up_recalled,
         machines.note,
         policy.end_if_due,
         attempts.advance,
         evictions.leave,
-        machines.provide,
+        supply.provide,
         starts.plan,
         _conclude,
     )

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from outlast.control.job import backend_of
+from outlast.control.questions import ask_agents
 from outlast.control.state import State
-from outlast.control.status import ask_agents
 from outlast.errors import DamagedError, explain
 from outlast.format.identity import CheckpointId, Label
 from outlast.format.manifest import Manifest

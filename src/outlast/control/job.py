@@ -15,7 +15,8 @@ from outlast.backends.base import Backend, Residence, Site
 from outlast.backends.batch import stays
 from outlast.backends.kubernetes import pod
 from outlast.backends.registry import backend_for
-from outlast.control.state import State, apply
+from outlast.control.state import State
+from outlast.control.transitions import apply
 from outlast.errors import JobHeldError, UsageError
 from outlast.journal import log
 from outlast.journal.directory import JobDirectory

@@ -7,9 +7,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 
+from outlast import extras
 from outlast.backends.batch import stays
 from outlast.control import inventory, policy
 from outlast.control.job import HeldJob
@@ -27,9 +27,7 @@ from outlast.spec.changes import changes
 from outlast.spec.commands import as_python, find_program
 from outlast.spec.load import default_name
 from outlast.spec.model import Spec
-from outlast.store.objects import MISSING_EXTRA
 from outlast.store.vault import Vault, newest_run
-from outlast.tpu import credentials
 from outlast.units import listing, plural
 from outlast.wire.control import Level
 
@@ -47,15 +45,21 @@ def obstacles(spec: Spec) -> list[str]:
         found.append(f"command: {program!r} {problem}{hint}")
     elif spec.restart.preload and not as_python(spec):
         found.append("restart.preload needs a command like `python train.py`, with no shell syntax or launcher")
-    if "://" in spec.checkpoint.durable and not find_spec("obstore"):
-        found.append(f"checkpoint.durable: {MISSING_EXTRA}")
-    if spec.backend == "tpu" and (spec.tpu.endpoint or "https:").startswith("https:") and not credentials.can_be_read():
-        found.append(f"backend: {credentials.MISSING_EXTRA}")
+    if "://" in spec.checkpoint.durable and (advice := extras.lacking("cloud", "an object store")):
+        found.append(f"checkpoint.durable: {advice}")
+    logs_in = spec.backend == "tpu" and (spec.tpu.endpoint or "https:").startswith("https:")
+    if logs_in and (advice := extras.lacking("tpu", "Cloud TPU")):
+        found.append(f"backend: {advice}")
     if is_here and (scratch := spec.checkpoint.scratch):
         existing = next(path for path in (Path(scratch), *Path(scratch).parents) if os.path.lexists(path))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             found.append(f"checkpoint.scratch: cannot make {scratch}, as {existing} is not a writable folder")
     return found
+
+
+def require_no_obstacles(spec: Spec) -> None:
+    if found := obstacles(spec):
+        raise UsageError("\n".join(found))
 
 
 def conflicts(directory: JobDirectory, state: State, spec: Spec) -> list[str]:
@@ -116,13 +120,17 @@ def begin(job: HeldJob, spec: Spec, *, fresh: bool = False, start: StartingPoint
     job.record([*events, *[ev.JobResumed()] * bool(outcome)])
 
 
+def control_command(directory: JobDirectory, *options: str) -> list[str]:
+    return [sys.executable, "-P", "-m", "outlast", "_control", str(directory.path), *options]
+
+
 def detach(directory: JobDirectory, stalls: Mapping[int, int] | None = None) -> "subprocess.Popen[bytes]":
     """Start a controller that outlives this process, for a job that is ready and not held."""
     options = [str(word) for pair in (stalls or {}).items() for word in ("--stall", *pair)]
     directory.logs.mkdir(exist_ok=True)
     with directory.controller_log.open("ab") as output:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "outlast", "_control", str(directory.path), *options],
+            control_command(directory, *options),
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

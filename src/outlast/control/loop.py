@@ -6,32 +6,32 @@ import signal
 import time
 from collections import deque
 from collections.abc import Mapping
-from pathlib import Path
 
 from msgspec.structs import replace
 
+from outlast import garbage
 from outlast.backends.base import Residence
 from outlast.control import policy
+from outlast.control.contacts import Agents
 from outlast.control.decide import decide, is_handed_over
-from outlast.control.eyes import Agents, Provider, observe
 from outlast.control.job import HeldJob, Live, backend_of
 from outlast.control.notifier import Notifier
 from outlast.control.observation import Observation
 from outlast.control.orders import Context, orders
+from outlast.control.pace import Pace
+from outlast.control.provider import Provider
 from outlast.errors import Exit
 from outlast.format.identity import CheckpointId
 from outlast.journal import events as ev
 from outlast.journal import inbox
 from outlast.journal.lease import RENEW_INTERVAL
-from outlast.spec.commands import as_python
-from outlast.spec.model import Spec
+from outlast.spec.commands import as_python, startup_argv
 from outlast.wire import tls
 from outlast.wire.launch import WARNINGS
 from outlast.wire.link import wait_for
 
 _TICK, _CALM_TICK = 0.1, 2.0
 _CALM_AFTER = 2.0
-_RATE_WINDOW = 240
 
 
 class Controller:
@@ -46,7 +46,7 @@ class Controller:
         self._context = Context(
             secrets,
             lambda location: job.directory.vault(location, spec),
-            self._backend.startup_check or _startup_argv(spec),
+            self._backend.startup_check or startup_argv(spec),
             interpreter,
             stalls or {},
             self._backend.steering,
@@ -54,12 +54,12 @@ class Controller:
         self._notifier = Notifier(job)
         self._signals: deque[int] = deque()
         self._insistent = False
-        self._steps: deque[tuple[float, int, int]] = deque(maxlen=_RATE_WINDOW)
+        self._pace = Pace()
 
     def run(self) -> None:
         """Until the job has ended, for now or for good, or is with a scheduler that will start its next controller."""
         asyncio.run(self.serve())
-        self._notifier.see_off()
+        self._notifier.see_off(confined=self._backend.traits.confines)
 
     async def serve(self) -> None:
         if not self._job.directory.identity.exists():
@@ -76,7 +76,7 @@ class Controller:
         self._catch_signals(wake)
         timeout = job.state.spec.restart.heartbeat_timeout
         agents = Agents(self._backend, tls.context(job.directory.identity), job.lease.epoch, timeout, wake.set)
-        provider = Provider(self._backend, wake.set)
+        provider = Provider(self._backend, job.lease.require, wake.set)
         providing = asyncio.create_task(provider.run())
         renewed_at, published, ordered_at, missing = 0.0, (0, Live()), 0, 0
         try:
@@ -89,12 +89,16 @@ class Controller:
                 self._take_requests(provider)
                 self._note_trouble(provider.trouble)
                 while True:
-                    seen = observe(agents, provider, self._backend)
+                    if not job.state.attempt:
+                        self._heed_witness()
+                    seen = self._observe(agents, provider)
                     agents.follow(job.state, seen.current_allocation(job.state))
                     decision = decide(job.state, seen, time.time())
                     if not decision.events:
                         break
                     job.record(decision.events)
+                    if isinstance(decision.events[-1], ev.AttemptRunning):
+                        garbage.sweep()
                 provider.want(job.state.holding.request.name if job.state.holding else None, decision.call)
                 if agents.missing > missing:
                     provider.look_now()
@@ -102,7 +106,7 @@ class Controller:
                 if ordered_at != job.seq:
                     agents.send(orders(job.state, seen, self._context))
                     ordered_at = job.seq
-                live = self._live(seen)
+                live = self._pace.live(job.state.serial, seen.team(job.state))
                 if published != (job.seq, live):
                     job.publish(live)
                     published = job.seq, live
@@ -117,12 +121,21 @@ class Controller:
             agents.close()
             providing.cancel()
 
+    def _observe(self, agents: Agents, provider: Provider) -> Observation:
+        contacts, listening_for = agents.contacts()
+        provider.note_alarms(agents.alarms())
+        allocation, traits = provider.allocation, self._backend.traits
+        refusal = provider.refusal or (allocation.refusal if allocation else None)
+        return Observation(
+            allocation, contacts, listening_for, traits, refusal, provider.scratch_discarded, provider.up_to_date
+        )
+
     def _catch_signals(self, wake: asyncio.Event) -> None:
         def caught(number: int) -> None:
             self._signals.append(number)
             wake.set()
 
-        for number in WARNINGS if self._backend.queues else (signal.SIGINT, signal.SIGTERM):
+        for number in WARNINGS if self._backend.traits.queues else (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, caught, number)
         # A closed terminal is no reason to stop a job. A handler, because SIG_IGN would be inherited.
         signal.signal(signal.SIGHUP, lambda *_: None)
@@ -154,36 +167,9 @@ class Controller:
             self._job.record([ev.WarningCleared("backend")])
 
     def _heed_witness(self) -> None:
-        """A checkpoint protected while no controller was there must not be lost without a word."""
-        witness = self._job.directory.witness
-        if self._job.state.newest("protected") or not witness.exists():
+        """A checkpoint that was protected with no controller in touch must not be lost without a word."""
+        witness, state = self._job.directory.witness, self._job.state
+        if state.newest("protected") or state.outcome or not witness.exists():
             return
         if checkpoint := CheckpointId.parse(witness.read_text(errors="replace")):
             self._job.record([ev.CheckpointReached("protected", checkpoint, witness.stat().st_mtime, 0, 0)])
-
-    def _live(self, seen: Observation) -> Live:
-        state = self._job.state
-        team = seen.team(state)
-        if not team or not team.step:
-            return Live()
-        if self._steps and self._steps[-1][1] != state.serial:
-            self._steps.clear()
-        if not self._steps or self._steps[-1][2] != team.step:
-            self._steps.append((time.monotonic(), state.serial, team.step))
-        (first_time, _, first_step), (last_time, _, last_step) = self._steps[0], self._steps[-1]
-        if not team.total_steps or last_step <= first_step:
-            return Live(team.step, team.total_steps)
-        left = max(0, team.total_steps - last_step) * (last_time - first_time) / (last_step - first_step)
-        return Live(team.step, team.total_steps, round(left, 1))
-
-
-def _startup_argv(spec: Spec) -> tuple[str, ...] | None:
-    """`capacity.startup_script` is a file if there is one of that name, and else the script's own text."""
-    if not (script := spec.capacity.startup_script):
-        return None
-    path = Path(spec.workdir, script)
-    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on text too long to be a name)
-        return ("/bin/sh", "-ec", script)
-    with path.open("rb") as file:
-        first = file.readline(256).decode(errors="replace")
-    return (*(first[2:].strip().split(maxsplit=1) if first.startswith("#!") else ["/bin/sh"]), str(path))

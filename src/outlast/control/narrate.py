@@ -72,8 +72,6 @@ def narrate(event: Event) -> str:
             return f"Gave back {event.name}."
         case ev.NodeJoined():
             return f"{event.name} is up{event.host and f' on {event.host}'}."
-        case ev.NodesRecalled():
-            return f"About to lose {listing(list(event.names))}: {event.detail}."
         case ev.NodesWarned():
             names = listing(list(event.names))
             return f"Notice for {names}: {event.notice.detail}." if event.notice else f"The notice for {names} is over."

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import msgspec
 
 from outlast import disk
-from outlast.backends.registry import SCHEDULERS
 from outlast.control.job import HeldJob
 from outlast.control.occasions import News, news, overdue
 from outlast.errors import explain, printable
@@ -21,6 +20,7 @@ from outlast.notify import webhooks
 from outlast.notify.message import Message, Parcel
 from outlast.spec.receivers import Receiver
 from outlast.units import format_time
+from outlast.wire.launch import with_its_output
 
 _TAIL_LINES = 20
 _LONGEST_LINE = 300
@@ -50,11 +50,10 @@ class Notifier:
         self._known = set(current)
         self._collect()
 
-    def see_off(self) -> None:
+    def see_off(self, *, confined: bool) -> None:
         """Once the job has ended, or is about to go back into a queue: that must not be put off."""
         self.attend()
-        state = self._job.state
-        is_last_chance = state.outcome and state.spec.backend in (*SCHEDULERS, "kubernetes")
+        is_last_chance = confined and self._job.state.outcome
         deadline = time.monotonic() + (_LAST_CHANCE if is_last_chance else _LAST_WAIT)
         for delivery in self._under_way:
             with suppress(subprocess.TimeoutExpired):
@@ -115,9 +114,7 @@ class Notifier:
         )
 
     def _tail(self, log: str) -> list[str]:
-        """Programs differ in which stream they complain on."""
-        path = self._job.directory.logs / log
-        streams = (path.with_suffix(".out"), path) if path.suffix == ".err" else (path,)
+        streams = with_its_output(self._job.directory.logs / log)
         text = self._masked("\n".join(line for stream in streams for line in disk.tail(stream, 10 * _TAIL_LINES)))
         return [line[:_LONGEST_LINE] for line in text.splitlines()[-_TAIL_LINES:]]
 

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from outlast.backends.base import Allocation, Notice
+from outlast.backends.base import Allocation, Notice, Traits
 from outlast.control.state import State
 from outlast.wire.control import AttemptReport, Report, TeamReport
 
@@ -17,15 +17,11 @@ class Observation(Struct, frozen=True):
     allocation: Allocation | None
     agents: dict[str, Contact]
     listening_for: float
-    elastic: bool
+    traits: Traits
     refusal: str | None = None
     scratch_discarded: bool = False
-    queues: bool = False
     up_to_date: bool = True
     """The back end has been asked since a worker last ended. Its scheduler may have been the cause."""
-    recalls: bool = False
-    mends: bool = False
-    books: bool = False
 
     @property
     def notice(self) -> Notice | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from outlast.control import evictions, machines, policy
+from outlast.control import evictions, policy, supply
 from outlast.control.observation import Observation
 from outlast.control.state import State
 from outlast.errors import Exit
@@ -55,9 +55,9 @@ def plan(state: State, seen: Observation, now: float) -> list[Event]:
     awaited = [each.name for each in allocation.machines if each.name not in stock and each.name not in holding.lost]
     if awaited and (short or not holding.used or any(name in state.placement for name in awaited)):
         return []
-    if short and seen.elastic and (asking := machines.revive(state, allocation)):
+    if short and seen.traits.elastic and (asking := supply.revive(state, allocation)):
         return asking
-    if short and seen.queues and not state.ending and (trading := machines.exchange(state, allocation)):
+    if short and seen.traits.queues and not state.ending and (trading := supply.exchange(state, allocation)):
         return trading
     if short and expected:
         return [ev.CheckpointPassedOver(expected, _why_lost(state, expected, entries.get(expected), stock))]

@@ -1,19 +1,15 @@
 """What the journal adds up to. No I/O."""
 
 from msgspec import Struct, field
-from msgspec.structs import replace
 
-from outlast.errors import JournalError
 from outlast.format.identity import CheckpointId, Span
 from outlast.journal import events as ev
-from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS, Cause, Event
-from outlast.journal.names import IMPORTED_VAULT, vault_of
+from outlast.journal.events import Cause
+from outlast.journal.names import vault_of
 from outlast.spec.model import Spec
 from outlast.wire.control import Level, Phase
 from outlast.wire.notices import NodeNotice, Urgency
 
-_REMEMBERED_BLAME = 8
-_REMEMBERED_LOSSES = 64
 _LAST = 10**18
 
 
@@ -36,7 +32,11 @@ class Warned(Struct, frozen=True):
 
     @property
     def is_urgent(self) -> bool:
-        return self.notice.urgency == Urgency.NOW
+        return self.notice.urgency >= Urgency.NOW
+
+    @property
+    def is_recall(self) -> bool:
+        return self.notice.urgency == Urgency.RECALLED
 
 
 class Holding(Struct):
@@ -53,8 +53,8 @@ class Holding(Struct):
     abandoned: bool = False
     used_up: bool = False
     lost: list[str] = field(default_factory=list)
-    recalled: dict[str, ev.NodesRecalled] = field(default_factory=dict)
-    """Since the latest attempt was planned."""
+    out_of_turn: bool = False
+    """The queue has taken the machines back since the latest attempt was planned."""
 
 
 class Attempt(Struct):
@@ -143,6 +143,11 @@ class State(Struct):
         assert self.rollback
         return Span(self.rollback.successor(), CheckpointId(attempt - 1, _LAST, _LAST))
 
+    def is_deferred(self, now: float) -> bool:
+        """Nothing has been asked for, as `capacity.valid_after` is still to come."""
+        after = self.spec.capacity.valid_after
+        return not self.allocations and after is not None and now < after.at(self.created)
+
     @property
     def is_all_durable(self) -> bool:
         """Whether scratch holds nothing newer than durable storage does."""
@@ -161,185 +166,3 @@ class State(Struct):
     @property
     def outcome(self) -> ev.Outcome | None:
         return self.ending.outcome if self.ending and self.ended_at is not None else None
-
-
-def apply(state: State | None, event: Event, time: float) -> State:
-    """Changes `state` in place; there is none before the first event."""
-    if isinstance(event, ev.JobCreated):
-        state = State(event.id, event.spec, time, downtime=Downtime(time))
-    if not state:
-        raise JournalError("the journal does not begin with the job's creation. Restore it from a copy.")
-    _apply_to_job(state, event, time)
-    _apply_to_machines(state, event, time)
-    _apply_to_attempt(state, event, time)
-    _apply_to_checkpoints(state, event)
-    return state
-
-
-def _apply_to_job(state: State, event: Event, time: float) -> None:
-    match event:
-        case ev.JobCreated() | ev.SettingsChanged():
-            state.spec = event.spec
-            if state.vault and state.vault not in state.vaults:
-                state.vaults.append(state.vault)
-            if state.holding:
-                state.holding.outdated = True
-        case ev.ControllerStarted():
-            state.epoch, state.watched_until = event.epoch, event.last_beat
-        case ev.JobResumed():
-            state.ending = state.ended_at = state.last_end = None
-            state.failures = state.interruptions = 0
-            state.blamed, state.crashed_reading, state.passed_over, state.revived = [], [], [], []
-            state.shunned, state.last_used_up = [], False
-            state.warnings, state.downtime = {}, None if state.attempt else Downtime(time)
-        case ev.JobEnding():
-            state.ending, state.ended_at, state.flush_tried = event, None, False
-        case ev.JobEnded():
-            state.ended_at, state.rollback = time, None
-        case ev.WarningRaised():
-            state.warnings[event.topic] = event.message
-        case ev.WarningCleared():
-            state.warnings.pop(event.topic, None)
-
-
-def _apply_to_machines(state: State, event: Event, time: float) -> None:
-    holding = state.holding
-    match event:
-        case ev.AllocationRequested() if holding:
-            state.revived += [name for name in event.prefer if name not in state.revived]
-            holding.request, holding.lost = event, list(event.exclude)
-        case ev.AllocationRequested():
-            state.holding, state.allocations = Holding(event), state.allocations + 1
-            state.revived += event.need if event.anew else ()
-        case ev.AllocationChanged() if holding:
-            holding.state, holding.reason, holding.id = event.state, event.reason, event.id
-            if event.state == "ACTIVE" and holding.active_since is None:
-                holding.active_since = time
-        case ev.AllocationAbandoned() if holding:
-            holding.abandoned, state.last_used_up = True, event.used_up
-        case ev.AllocationReleased() if holding:
-            # When all went down together, as in a reboot, their disks may well have survived.
-            known = [*(state.nodes or state.placement), *state.former_nodes]
-            state.holding, state.nodes, state.former_nodes = None, {}, tuple(dict.fromkeys(known))
-            state.warned = {}
-        case ev.NodesWarned(names, notice):
-            state.warned = {name: each for name, each in state.warned.items() if name not in names}
-            if notice:
-                state.warned |= dict.fromkeys(names, Warned(notice, time, state.serial if state.attempt else None))
-        case ev.NodeJoined():
-            state.nodes[event.name] = event
-            state.custodians.add(event.name)
-            state.lost_nodes.pop(event.name, None)
-            state.former_nodes = tuple(name for name in state.former_nodes if name != event.name)
-        case ev.NodesRecalled() if holding:
-            holding.recalled |= dict.fromkeys(event.names, event)
-        case ev.NodesLost() if holding:
-            holding.lost += event.names
-            if holding.state in ("PROVISIONING", "ACTIVE") and not holding.abandoned:
-                state.shunned = [*(name for name in state.shunned if name not in event.names), *event.names]
-                del state.shunned[:-_REMEMBERED_LOSSES]
-            workers = set(state.placement)
-            for name in event.names:
-                state.warned.pop(name, None)
-                if name in state.nodes:
-                    state.lost_nodes[name] = LostNode(state.nodes.pop(name), name in workers)
-            for name in list(state.lost_nodes)[:-_REMEMBERED_LOSSES]:
-                del state.lost_nodes[name]
-            if not state.attempt:
-                state.interruptions += not holding.recalled.keys() >= set(event.names)
-                state.flush_tried = True
-            elif members := tuple(name for name in event.names if name in workers):
-                state.attempt.losses.append(replace(event, names=members))
-
-
-def _apply_to_attempt(state: State, event: Event, time: float) -> None:
-    attempt = state.attempt
-    match event:
-        case ev.AttemptPlanned():
-            state.attempt = Attempt(event, state.epoch, Phase.PREPARE, time)
-            state.serial, state.placement = event.serial, event.nodes
-            state.flush_tried |= event.salvage
-            if state.holding:
-                state.holding.used, state.holding.recalled = True, {}
-        case ev.AttemptLaunched() if attempt:
-            attempt.launch, attempt.phase, attempt.phase_since = event, Phase.RUN, time
-            state.attempts = event.attempt
-            _start_from(state, attempt.plan, time)
-        case ev.AttemptRunning() if attempt:
-            attempt.running_since, state.downtime, state.revived = time, None, []
-        case ev.AttemptProgressed() if attempt:
-            attempt.progressed, state.crashed_reading = True, []
-        case ev.CheckpointRequested() if attempt:
-            attempt.saves_asked += 1
-        case ev.AttemptStopping() if attempt:
-            if not attempt.stop:
-                attempt.stop, attempt.stop_since = event, time
-            state.flush_tried |= event.phase == Phase.CLOSE and attempt.phase == Phase.FLUSH and not event.cause
-            attempt.phase, attempt.phase_since = event.phase, time
-            # A notice for some of the nodes, or SIGTERM to the controller, leaves the allocation as good as it was.
-            going = {*state.going, *(state.holding.recalled if state.holding else ())}
-            of_all = event.cause in ("preemption", "maintenance") and going.isdisjoint(attempt.plan.nodes)
-            if ((of_all and not state.ending) or event.cause == "time_limit") and state.holding:
-                state.holding.outdated = state.holding.used_up = True
-        case ev.AttemptEnded() if attempt:
-            state.attempt = None
-            _count(state, attempt, event, time)
-
-
-def _start_from(state: State, plan: ev.AttemptPlanned, time: float) -> None:
-    origin = plan.origin
-    state.step = origin.step if origin else None
-    if origin and origin == state.rollback:
-        later = state.after_rollback(plan.attempt)
-        state.set_aside = [span for span in state.set_aside if origin not in span] + [later]
-        state.rollback, state.furthest = None, {"local": origin.step, "protected": origin.step}
-    if plan.durable:
-        state.marks["durable"] = Mark(plan.durable.checkpoint, plan.durable.time, plan.durable.size)
-    else:
-        state.marks.pop("durable", None)
-    for level in ("local", "protected"):
-        if (mark := state.marks.get(level)) and not origin:
-            del state.marks[level]
-        elif mark and origin and mark.checkpoint > origin:
-            state.marks[level] = replace(mark, checkpoint=origin, time=time)
-
-
-def _count(state: State, attempt: Attempt, end: ev.AttemptEnded, time: float) -> None:
-    if attempt.running_since is not None:
-        state.uptime += max(0.0, end.last_alive - attempt.running_since)
-    if end.cause in MACHINE_FAULTS:
-        recalls = state.holding.recalled.values() if state.holding else ()
-        state.interruptions += not any(each.by_queue for each in recalls)
-        state.total_interruptions += end.cause != "time_limit"
-    if attempt.launch:
-        state.last_end, state.last_end_at, state.step = end, time, end.step or state.step
-        if not state.downtime or end.cause != "user":
-            state.downtime = Downtime(end.last_alive, end.cause, end.detail)
-    if end.cause in OWN_FAULTS:
-        state.failures, state.total_failures = state.failures + 1, state.total_failures + 1
-        state.hangs += end.cause == "hang"
-        state.blamed = [*state.blamed[-_REMEMBERED_BLAME:], end.node] if end.node else state.blamed
-        if attempt.plan.origin and not attempt.progressed:
-            state.crashed_reading.append(attempt.plan.origin)
-
-
-def _apply_to_checkpoints(state: State, event: Event) -> None:
-    match event:
-        case ev.CheckpointReached():
-            state.marks[event.level] = Mark(event.checkpoint, event.at, event.size)
-            state.costs[event.level] = event.seconds
-            if event.level == "protected" and state.attempt and event.checkpoint.attempt == state.attempt.plan.attempt:
-                state.custodians = {*state.nodes, *state.attempt.plan.nodes}
-            # Saving the same steps again is no progress: a job that always dies at one step must run out.
-            if event.checkpoint.step > state.furthest.get(event.level, 0):
-                state.furthest[event.level] = event.checkpoint.step
-                if event.level == "local":
-                    state.failures = 0
-                elif event.level == "protected":
-                    state.interruptions = 0
-        case ev.CheckpointPassedOver():
-            state.passed_over.append(event)
-        case ev.RollbackRequested():
-            state.rollback = event.checkpoint
-            if event.imported_from:
-                state.vaults.append(IMPORTED_VAULT)

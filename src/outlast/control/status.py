@@ -7,15 +7,13 @@ from outlast.backends.base import Allocation
 from outlast.control import job as jobs
 from outlast.control import watched
 from outlast.control.job import Live
+from outlast.control.questions import peek
 from outlast.control.state import Mark, State
 from outlast.errors import RefusedError
 from outlast.journal import lease
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS
 from outlast.units import format_time, listing
-from outlast.wire.control import Report
-
-_PEEK_PATIENCE = 1.0
 
 
 def phase_of(state: State) -> str:
@@ -27,7 +25,7 @@ def phase_of(state: State) -> str:
         return "recovering"
     if attempt and attempt.running_since is not None:
         return "running"
-    if holding and holding.recalled and holding.state == "WAITING_FOR_RESOURCES":
+    if holding and holding.out_of_turn and holding.state == "WAITING_FOR_RESOURCES":
         return "waiting"
     if state.downtime and state.downtime.cause in faults:
         return "recovering"
@@ -109,7 +107,7 @@ def schedulers_word(directory: JobDirectory, state: State) -> Allocation | None:
         return None
     backend = jobs.backend_of(directory, state.id, state.spec)
     with suppress(OSError, RefusedError):
-        found = backend.observe(state.holding.request.name) if backend.queues else None
+        found = backend.observe(state.holding.request.name) if backend.traits.queues else None
         return found if found and found.id else None
     return None
 
@@ -127,38 +125,6 @@ def _by_scheduler(word: Allocation) -> dict[str, Any]:
 
 def _allocation(scheduler_id: str, state: str, reason: str) -> dict[str, str | None]:
     return {"id": scheduler_id or None, "state": state, "reason": reason or None}
-
-
-def peek(directory: JobDirectory, state: State) -> dict[str, Report]:
-    """Straight from the agents that answer, for when no controller is there to pass it on."""
-    from outlast.wire.requests import Peek
-
-    reports = ask_agents(directory, state, Peek(), Report, _PEEK_PATIENCE)
-    return {name: report for name, report in reports.items() if report.boot == state.nodes[name].boot}
-
-
-def ask_agents(
-    directory: JobDirectory, state: State, request: object, kind: Any, patience: float | None
-) -> dict[str, Any]:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from outlast.wire import frames, tls
-
-    def ask(name: str) -> Any:
-        address = state.nodes[name].address
-        tunnel = backend.tunnel(name, address)
-        with suppress(OSError), tls.dial(address, client, _PEEK_PATIENCE * (8 if tunnel else 2), tunnel) as connection:
-            connection.settimeout(patience)
-            return frames.exchange(connection, request, kind)
-        return None
-
-    backend = jobs.backend_of(directory, state.id, state.spec)
-    try:
-        client = tls.context(directory.identity)
-    except OSError:
-        return {}
-    with ThreadPoolExecutor(64) as pool:
-        return {name: reply for name, reply in zip(state.nodes, pool.map(ask, state.nodes), strict=True) if reply}
 
 
 def _mark(mark: Mark | None) -> dict[str, Any] | None:

@@ -4,8 +4,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from outlast.errors import DamagedError
-from outlast.format.identity import FORMAT_VERSION, CheckpointId, Extent, Label, Piece
+from outlast.format.identity import FORMAT_VERSION, MOST_RANKS, CheckpointId, Extent, Label, Piece
 from outlast.format.sealed import digest_of, refuse_newer
+
+MOST_BYTES = 1024 + 128 * MOST_RANKS
 
 
 class Manifest(Struct, frozen=True):

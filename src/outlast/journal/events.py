@@ -129,17 +129,6 @@ class NodeJoined(_Event, frozen=True):
     pool: str = ""
 
 
-class NodesRecalled(_Event, frozen=True):
-    """They are about to be taken away, and the allocation goes on with others."""
-
-    names: tuple[str, ...]
-    cause: Literal["node_loss", "preemption", "maintenance", "time_limit", "user", "no_capacity"]
-    detail: str
-    deadline: float | None
-    by_queue: bool
-    """The job has lost its turn, and gets no machines until it has another."""
-
-
 class NodesWarned(_Event, frozen=True):
     names: tuple[str, ...]
     notice: NodeNotice | None
@@ -269,7 +258,6 @@ Event = (
     | AllocationAbandoned
     | AllocationReleased
     | NodeJoined
-    | NodesRecalled
     | NodesWarned
     | NodesLost
     | AttemptPlanned

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from outlast import disk
+from outlast import disk, records
 from outlast.errors import JobHeldError
 from outlast.processes import Process
 
@@ -34,7 +34,7 @@ def holder(folder: Path) -> tuple[Holder, bool | None] | None:
     """The latest holder and whether it still is one; None for that where it cannot be told from here."""
     if not (epoch := _latest(folder)):
         return None
-    found = msgspec.json.decode((folder / str(epoch)).read_bytes(), type=Holder)
+    found = records.read(folder / str(epoch), Holder, "If no controller is running, copy an earlier claim over it")
     return found, False if (folder / f"{epoch}.released").exists() else found.process.alive()
 
 
@@ -73,9 +73,12 @@ class Lease:
             if _claim(folder, Holder(1, epoch, Process.of(os.getpid()), stay)):
                 return cls(folder, epoch)
 
-    def renew(self) -> None:
+    def require(self) -> None:
         if (self._folder / str(self.epoch + 1)).exists():
             raise JobHeldError("another controller has taken the job over")
+
+    def renew(self) -> None:
+        self.require()
         self._beats += 1
         disk.write(self._folder / f"{self.epoch}.beat", b"%d" % self._beats, sync=False)
 

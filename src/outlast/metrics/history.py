@@ -9,6 +9,7 @@ from outlast.journal.log import Entry
 from outlast.metrics.pool import Pool
 from outlast.metrics.runs import Run, Sample
 from outlast.wire.control import Level, Phase
+from outlast.wire.notices import NodeNotice, Urgency
 
 Activity = Literal[
     "queued",
@@ -117,8 +118,8 @@ class History:
                 self.pool.requested(event, time)
             case ev.AllocationChanged():
                 self.pool.changed(event, time)
-            case ev.NodesRecalled():
-                self.pool.recalled(event)
+            case ev.NodesWarned(notice=NodeNotice(by_queue=True)):
+                self.pool.lose_turn()
             case ev.AllocationAbandoned():
                 self.pool.let_go(self._last_sign(time) if self._run else time, wanted=not self.ending)
             case ev.NodeJoined():
@@ -146,7 +147,7 @@ class History:
                 run.lost = min(run.lost, event.last_seen)
                 hosts = {*run.suspects, *map(self.pool.host_of, members)}
                 run.suspects = tuple(sorted(hosts)) if self.pool.held else run.suspects
-            case ev.NodesRecalled() if run and not event.by_queue:
+            case ev.NodesWarned(notice=NodeNotice(urgency=Urgency.RECALLED, by_queue=False)) if run:
                 hosts = {*run.suspects, *map(self.pool.host_of, set(event.names).intersection(run.nodes))}
                 run.suspects = tuple(sorted(hosts))
             case ev.AttemptStopping() if run and run.down is None:

@@ -57,8 +57,8 @@ class Pool:
             self._out_of_turn = False
             self._live.clear()
 
-    def recalled(self, event: ev.NodesRecalled) -> None:
-        self._out_of_turn |= event.by_queue
+    def lose_turn(self) -> None:
+        self._out_of_turn = True
 
     def changed(self, event: ev.AllocationChanged, time: float) -> None:
         if self._out_of_turn and event.state != "WAITING_FOR_RESOURCES":

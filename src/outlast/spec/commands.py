@@ -81,6 +81,24 @@ def as_python(spec: Spec) -> tuple[str, ...] | None:
     return tuple(argv) if split_options(argv)[1] not in ([], ["-m"], ["-c"]) else None
 
 
+def startup_file(spec: Spec) -> Path | None:
+    """`capacity.startup_script` is a file if there is one of that name, and else the script's own text."""
+    path = Path(spec.workdir, spec.capacity.startup_script or "")
+    return path if os.path.isfile(path) else None  # noqa: PTH113 (Path.is_file raises on text too long to be a name)
+
+
+def startup_argv(spec: Spec) -> tuple[str, ...] | None:
+    if not (path := startup_file(spec)):
+        return ("/bin/sh", "-ec", script) if (script := spec.capacity.startup_script) else None
+    with path.open("rb") as file:
+        return (*(interpreter_in(file.readline(256).decode(errors="replace")) or ["/bin/sh"]), str(path))
+
+
+def interpreter_in(script: str) -> list[str]:
+    """What its `#!` line names, if it has one."""
+    return script[2:].partition("\n")[0].strip().split(maxsplit=1) if script.startswith("#!") else []
+
+
 def mentions(command: Command, workdir: str, signs: Sequence[bytes]) -> bool:
     """In the command itself, or in a file that it names."""
     words = command.split() if isinstance(command, str) else command

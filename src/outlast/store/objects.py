@@ -13,15 +13,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
-from importlib.util import find_spec
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
-from outlast.errors import UsageError
+from outlast import extras
 from outlast.format.identity import BLOCK
 
 PART = 16 * BLOCK
-MISSING_EXTRA = "an object store needs the `cloud` extra: run pip install '.[cloud]' in outlast's folder"
 _IN_FLIGHT = 3
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -31,8 +29,7 @@ class ObjectStorage:
     def __init__(self, url: str) -> None:
         """After `?`, a URL may carry settings, named as the variables are."""
         self._address, self._url = url, url.partition("?")[0]
-        if not find_spec("obstore"):
-            raise UsageError(MISSING_EXTRA)
+        extras.require("cloud", "an object store")
 
     def write(self, key: str, parts: Iterable[memoryview | bytes]) -> None:
         """The object named `key` goes last, so that it exists only when all the rest does."""

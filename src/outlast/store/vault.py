@@ -126,7 +126,9 @@ class Vault:
 
     def _manifest(self, checkpoint: CheckpointId) -> Manifest:
         key = f"{checkpoint}/{_MANIFEST}"
-        return manifests.decode(self._storage.read(key, 0, self._storage.size(key)), f"{self.location}/{key}")
+        if (size := self._storage.size(key)) > manifests.MOST_BYTES:
+            raise DamagedError(f"{self.location}/{key} is damaged: it is larger than any manifest")
+        return manifests.decode(self._storage.read(key, 0, size), f"{self.location}/{key}")
 
     def _checkpoints(self) -> list[CheckpointId]:
         return sorted(filter(None, map(CheckpointId.parse, self._storage.folders())))

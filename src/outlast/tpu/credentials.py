@@ -1,19 +1,14 @@
 """Google's application default credentials."""
 
-from importlib.util import find_spec
 from typing import Any
 
+from outlast import extras
 from outlast.errors import RefusedError
 from outlast.tpu.errors import ServiceError, Status, UnansweredError
 
-MISSING_EXTRA = "Cloud TPU needs google-auth: pip install 'outlast[tpu]'"
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _LOG_IN = "Run `gcloud auth application-default login`, or name a key in GOOGLE_APPLICATION_CREDENTIALS"
 _UNAUTHENTICATED = 16
-
-
-def can_be_read() -> bool:
-    return all(map(find_spec, ("google", "requests"))) and find_spec("google.auth") is not None
 
 
 class Credentials:
@@ -21,12 +16,12 @@ class Credentials:
         self._found: Any = None
 
     def headers(self, method: str, url: str) -> dict[str, str]:
-        try:
-            import google.auth
-            from google.auth import exceptions
-            from google.auth.transport.requests import Request
-        except ImportError:
-            raise RefusedError(MISSING_EXTRA) from None
+        if advice := extras.lacking("tpu", "Cloud TPU"):
+            raise RefusedError(advice)
+        import google.auth
+        from google.auth import exceptions
+        from google.auth.transport.requests import Request
+
         headers: dict[str, str] = {}
         try:
             self._found = self._found or google.auth.default(scopes=[_SCOPE])[0]

@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import msgspec
 from msgspec import Struct
 
-from outlast import disk
+from outlast import disk, records
 from outlast.backends.kubernetes.api import Api
 from outlast.backends.kubernetes.objects import JobSet
 from outlast.errors import JobHeldError, JournalError, UsageError, explain
@@ -20,6 +19,7 @@ from outlast.journal import lease
 from outlast.journal.directory import jobs_in
 from outlast.journal.lease import Lease
 from outlast.metrics.watched import JOBSET, POOL
+from outlast.records import Versioned
 from outlast.spec.model import Spec
 from outlast.units import plural
 from outlast.watch import judge
@@ -34,7 +34,6 @@ _LONGEST_PAUSE = 10.0
 _LONGEST_RETRY = 5.0
 _TAKEOVER_SILENCE = 15.0
 _PRUNE_INTERVAL = 3600.0
-_VERSION = 1
 
 
 class Settings(Struct, frozen=True):
@@ -44,8 +43,7 @@ class Settings(Struct, frozen=True):
     keep: float
 
 
-class _Origin(Struct):
-    version: int
+class _Origin(Versioned):
     server: str
 
 
@@ -220,10 +218,8 @@ class Watcher:
     def _require_same_cluster(self, path: Path) -> None:
         """Another cluster would seem to have lost every JobSet and node of the first."""
         if not path.exists():
-            disk.write(path, msgspec.json.encode(_Origin(_VERSION, self._api.server)))
-        origin = msgspec.json.decode(path.read_bytes(), type=_Origin)
-        if origin.version > _VERSION:
-            raise JournalError(f"{path} was written by a newer outlast. Upgrade, or give another --dir.")
+            disk.write(path, records.encode(_Origin(self._api.server)))
+        origin = records.read(path, _Origin, "Delete it")
         if origin.server != self._api.server:
             raise UsageError(
                 f"{self._settings.folder} has the history of {origin.server}, not of {self._api.server}. "

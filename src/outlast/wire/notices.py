@@ -1,4 +1,4 @@
-"""A cloud's word that a machine is going, on its way from the agent to the controller."""
+"""A cloud's or a cluster's word that a machine is going, on its way to the controller."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -21,14 +21,21 @@ class Urgency(IntEnum):
     """Worth a checkpoint, and a move if there is a spare."""
     NOW = 2
     """Worth stopping for."""
+    RECALLED = 3
+    """It is being taken for certain, so after a last save it counts as lost."""
+
+
+Disruption = Literal["preemption", "maintenance", "node_loss"]
 
 
 class NodeNotice(Struct, frozen=True):
-    cause: Literal["preemption", "maintenance"]
+    cause: Disruption
     detail: str
     urgency: Urgency
     deadline: float | None = None
     """The earliest time at which the machine may go."""
+    by_queue: bool = False
+    """The job has lost its turn, and gets no machines until it has another."""
 
 
 class Watch(Struct, frozen=True):

@@ -17,25 +17,29 @@ import msgspec
 from msgspec.structs import replace
 
 from outlast import disk
-from outlast.backends.base import Allocation, AllocationState, Backend, Notice, Release, Request, Site, Steering
-from outlast.backends.batch import records, sequels, stays
+from outlast.backends.base import Allocation, AllocationState, Backend, Notice, Release, Request, Site, Steering, Traits
+from outlast.backends.batch import sequels, stays
 from outlast.backends.batch.crew import Crew
 from outlast.backends.batch.outputs import Outputs
-from outlast.backends.batch.records import Binding, Script
+from outlast.backends.batch.records import Binding, Records, Script
 from outlast.backends.batch.scheduler import Job, Scheduler, Submission, Wishes
 from outlast.backends.batch.ticket import Ticket
 from outlast.errors import RefusedError, explain
 from outlast.processes import Process
+from outlast.records import RecordFile
 from outlast.spec.surroundings import Surroundings, surroundings
 from outlast.units import plural
 
 
 class BatchBackend(Backend):
     poll_intervals = (1.0, 60.0)
-    queues = True
+    traits = Traits(queues=True, confines=True)
 
     def __init__(self, site: Site, scheduler: Scheduler) -> None:
-        self._site, self._scheduler, self._records = site, scheduler, records.load(site.records)
+        advice = f"Cancel the job in {scheduler.title}, and then delete this file"
+        # A script is for its owner's eyes.
+        self._file = RecordFile(site.records / "batch.json", Records, advice, private=True)
+        self._site, self._scheduler, self._records = site, scheduler, self._file.records
         self._here = surroundings() if site.residence and stays.is_in(site.spec.backend) else None
         self._shell = scheduler.shell() if self._here else None
         self._signals: set[int] = set()
@@ -102,7 +106,7 @@ class BatchBackend(Backend):
         if not is_own:
             self._cancel_others(binding)
         self._records.binding = None
-        self._save()
+        self._file.save()
         self._outputs.copy()
 
     def discard_scratch(self) -> None:
@@ -133,7 +137,7 @@ class BatchBackend(Backend):
             binding.home = scheduler.home(here)
             binding.nodes = tuple(sorted(here.nodes, key=lambda node: node != binding.home)[: binding.count])
             binding.job, binding.stay, self._records.last_stay = here.job, here.stay, here.stay
-            self._save()
+            self._file.save()
         if not binding.launched_at:
             submission, lineage = self._submission() if self._shell else (None, None)
             anchor = Process.of(os.getppid())
@@ -156,7 +160,7 @@ class BatchBackend(Backend):
                 lineage,
             )
             crew = Crew(site, binding)
-            crew.start(scheduler, ticket, self._save)
+            crew.start(scheduler, ticket, self._file.save)
             crew.require_a_start()
 
     def _their_script(self, here: Surroundings) -> Script:
@@ -174,7 +178,7 @@ class BatchBackend(Backend):
 
     def _ask(self, binding: Binding, request: Request) -> None:
         scheduler, here, wishes = self._scheduler, self._here, self._wishes(request)
-        self._save()
+        self._file.save()
         if here:
             self._own = own = scheduler.job(here.job) or Job(here.job, "ended")
             if (notice := self._notice(own)) and notice.cause == "user":
@@ -183,14 +187,14 @@ class BatchBackend(Backend):
             self._outputs.copy()
             if sequels.by_requeue(scheduler, here, own, wishes):
                 binding.job = here.job
-                self._save()
+                self._file.save()
                 return
         disk.make_directory(self._log.parent)
         earlier, binding.asked_at = binding.asked_at, time.time()
-        self._save()
+        self._file.save()
         submission, lineage = self._submission()
         binding.job = sequels.submit_once(scheduler, submission, wishes, lineage, earlier)
-        self._save()
+        self._file.save()
 
     def _observe_own(self, binding: Binding, here: Surroundings) -> Allocation:
         doubt, notice = None, None
@@ -284,6 +288,3 @@ class BatchBackend(Backend):
 
     def _digest(self) -> str:
         return hashlib.sha256(msgspec.json.encode(replace(self._site.spec, inputs={}))).hexdigest()[:16]
-
-    def _save(self) -> None:
-        records.save(self._site.records, self._records)

@@ -6,13 +6,13 @@ Every failure is an OSError, which to a controller means "cannot tell". A Refusa
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct, field
 
+from outlast import extras
 from outlast.backends.kubernetes.objects import JOBSETS, Kind, Object
 from outlast.errors import RefusedError, UsageError, explain
 
@@ -67,8 +67,7 @@ class _Change(Struct):
 
 class Api:
     def __init__(self, context: str | None = None, namespace: str | None = None) -> None:
-        if not find_spec("lightkube"):
-            raise UsageError("this needs the `kubernetes` extra: run pip install '.[kubernetes]' in outlast's folder")
+        extras.require("kubernetes", "reaching a cluster")
         import httpx2
         from lightkube.config import client_adapter
 

@@ -5,10 +5,10 @@ import time
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
-from outlast.backends.base import Allocation, AllocationState, Backend, Release, Request, Site
+from outlast.backends.base import Allocation, AllocationState, Backend, Release, Request, Site, Traits
 from outlast.backends.kubernetes import manifests, pod, reasons
 from outlast.backends.kubernetes.api import Api, Manifest, Refusal
-from outlast.backends.kubernetes.crew import PERMITS, Crew, Records
+from outlast.backends.kubernetes.crew import PERMITS, Crew
 from outlast.backends.kubernetes.home import Home
 from outlast.backends.kubernetes.manifests import AGENT_PORT, ALLOCATION_LABEL, IDENTITY_FOLDER, IDENTITY_KEY, MEMORY
 from outlast.backends.kubernetes.objects import JOB_UID_LABEL, JOBS, JOBSETS, PODS, SECRETS, JobSet, Pod
@@ -22,7 +22,7 @@ _HASTE = 1
 
 class KubernetesBackend(Backend):
     poll_intervals = (0.3, 15.0)
-    elastic = recalls = True
+    traits = Traits(elastic=True, recalls=True, confines=True)
 
     def __init__(self, site: Site) -> None:
         self._site, self._home, self._here = site, Home.of(site.spec), pod.here()
@@ -90,7 +90,7 @@ class KubernetesBackend(Backend):
         if (crew.records.allocation, crew.records.revision) == (request.name, request.revision):
             return
         if crew.records.allocation != request.name:
-            crew.records = Records(allocation=request.name, count=request.count)
+            crew.records.begin(request.name, request.count)
             crew.save()
         jobset = self._jobset(request.name)
         if not jobset and not crew.records.revision:
@@ -106,14 +106,14 @@ class KubernetesBackend(Backend):
         # Pods first: any that a suspension has begun to delete are then seen together with it.
         pods, jobset = self._pods(name), self._jobset(name)
         crew.take_in(pods, self._pools.of)
-        machines = crew.machines(pods, sliced=self._home.section.hosts_per_slice > 1)
+        suspension = reasons.suspension(self._api, jobset) if jobset and jobset.spec.suspend else None
+        machines = crew.machines(pods, suspension, sliced=self._home.section.hosts_per_slice > 1)
         ending = jobset and (jobset.status.find("Failed") or jobset.status.find("Completed"))
         if (not jobset or ending) and all(each.health == "gone" for each in machines):
             reason = f"the JobSet has ended: {ending.message or ending.reason}" if ending else "the JobSet was deleted"
             if not crew.records.revision:
                 return Allocation(name, "ABSENT")
             return Allocation(name, "FAILED", crew.records.revision, reason=reason, cause="preemption")
-        suspension = reasons.suspension(self._api, jobset) if jobset and jobset.spec.suspend else None
         up, stuck = sum(each.health == "up" for each in machines), reasons.obstacles(pods.values())
         # Once it has had machines, a wait for others is a repair or a scale-up.
         is_waiting = suspension or (stuck and not crew.records.dismissed)
@@ -121,8 +121,7 @@ class KubernetesBackend(Backend):
         if not suspension and up >= (self._site.spec.nodes if stuck else crew.records.count):
             state = "ACTIVE"
         said = [*([suspension] if suspension else stuck), *(() if up else self._pools.emptied())]
-        reason, recalls = "; ".join(said), crew.recalls(pods, suspension)
-        return Allocation(name, state, crew.records.revision, machines, reason, id=self._home.jobset, recalls=recalls)
+        return Allocation(name, state, crew.records.revision, machines, "; ".join(said), id=self._home.jobset)
 
     def release(self, release: Release) -> None:
         crew = self._crew
@@ -143,7 +142,7 @@ class KubernetesBackend(Backend):
             time.sleep(self.poll_intervals[0])
         for name in pods.keys() & crew.records.dismissed:
             self._api.delete(PODS, name, grace=0)
-        crew.records = Records()
+        crew.records.begin(None)
         crew.save()
 
     def discard_scratch(self) -> None:
@@ -180,6 +179,7 @@ class KubernetesBackend(Backend):
                 self._api.delete(JOBS, member.job, member.job_uid)
         for name in names & pods.keys():
             self._api.delete(PODS, name, grace=_HASTE)
+        crew.records.dismissed &= {*pods, *crew.records.members}
         crew.dismiss(excluded)
 
     def _jobset(self, allocation: str) -> JobSet | None:

@@ -9,52 +9,27 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct, field
 from msgspec.structs import replace
 
 from outlast import disk
-from outlast.backends.base import Machine, Recall
+from outlast.backends.base import Machine
 from outlast.backends.kubernetes.manifests import AGENT_PORT
 from outlast.backends.kubernetes.objects import JOB_NAME_LABEL, JOB_UID_LABEL, Pod
-from outlast.errors import JournalError
+from outlast.backends.kubernetes.records import Member, Records
+from outlast.records import RecordFile
 from outlast.wire.control import Address
+from outlast.wire.notices import NodeNotice, Urgency
 
 PERMITS = "permits"
-_VERSION = 1
 _KNOCK_PATIENCE = 0.2
-
-
-class Member(Struct):
-    """What must outlast the pod's own object."""
-
-    job: str
-    job_uid: str
-    host: str
-    pool: str = ""
-    ip: str = ""
-    """Set once it has been ready."""
-    was_terminating: bool = False
-
-
-class Records(Struct):
-    version: int = _VERSION
-    allocation: str | None = None
-    revision: int = 0
-    count: int = 0
-    members: dict[str, Member] = field(default_factory=dict)
-    dismissed: set[str] = field(default_factory=set)
 
 
 class Crew:
     def __init__(self, folder: Path, heartbeat_timeout: float) -> None:
-        self.permits, self._file = folder / PERMITS, folder / "kubernetes.json"
+        self._file = RecordFile(folder / "kubernetes.json", Records, "Delete the job's JobSet, and then this file")
+        self.permits, self.records = folder / PERMITS, self._file.records
         self._fencing = 2 * heartbeat_timeout + 2
         self._revoked_at: dict[str, float] = {}
-        self._saved = self._file.read_bytes() if self._file.exists() else b"{}"
-        self.records = msgspec.json.decode(self._saved, type=Records)
-        if self.records.version > _VERSION:
-            raise JournalError(f"{folder} was written by a newer outlast. Upgrade to open this job.")
 
     def take_in(self, pods: Mapping[str, Pod], pool_of: Callable[[Pod], str]) -> None:
         members = self.records.members
@@ -70,19 +45,21 @@ class Crew:
             self._revoke(name)
             if self._is_dead(name, pods.get(name)):
                 del members[name]
+        self._revoked_at = {name: at for name, at in self._revoked_at.items() if name in members}
         self.save()
 
     def dismiss(self, names: Iterable[str]) -> None:
         """Their permits are revoked at the next look."""
         self.records.dismissed |= set(names)
 
-    def machines(self, pods: Mapping[str, Pod], *, sliced: bool) -> tuple[Machine, ...]:
+    def machines(self, pods: Mapping[str, Pod], suspension: str | None, *, sliced: bool) -> tuple[Machine, ...]:
         """In the order of slices and of hosts within them, which is that of the ranks."""
         found = []
         for name, member in sorted(self.records.members.items(), key=lambda each: _indexes(each[0])):
             pod, address = pods.get(name), Address(member.ip, AGENT_PORT) if member.ip else None
             domain = member.job if sliced else member.host
-            machine = Machine(name, "stalled", domain, address, host=member.host, pool=member.pool)
+            notice = self._notice(name, pod, suspension)
+            machine = Machine(name, "stalled", domain, address, member.host, member.pool, notice=notice)
             if self._is_dead(name, pod):
                 how = (pod.disruption or pod.failure) if pod else None
                 machine = replace(machine, health="gone", why=f"the pod {how[1] if how else 'is gone'}")
@@ -91,24 +68,18 @@ class Crew:
             found.append(machine)
         return tuple(found)
 
-    def recalls(self, pods: Mapping[str, Pod], suspension: str | None) -> tuple[Recall, ...]:
-        names = [name for name in self.records.members if name not in self.records.dismissed]
-        ends = {
-            name: end.timestamp() for name in names if name in pods and (end := pods[name].metadata.deletion_timestamp)
-        }
+    def _notice(self, name: str, pod: Pod | None, suspension: str | None) -> NodeNotice | None:
+        if name in self.records.dismissed:
+            return None
+        deadline = end.timestamp() if pod and (end := pod.metadata.deletion_timestamp) else None
         if suspension:
-            return (Recall(tuple(names), "preemption", suspension, min(ends.values(), default=None), by_queue=True),)
-        return tuple(
-            Recall((name,), how[0], f"{name} {how[1]}", ends.get(name))
-            for name in names
-            if name in pods and pods[name].is_ready and (how := pods[name].disruption)
-        )
+            return NodeNotice("preemption", suspension, Urgency.RECALLED, deadline, by_queue=True)
+        how = pod.disruption if pod and pod.is_ready else None
+        return NodeNotice(how[0], f"it {how[1]}", Urgency.RECALLED, deadline) if how else None
 
     def save(self) -> None:
-        if (data := msgspec.json.encode(self.records, order="deterministic")) != self._saved:
-            disk.make_directory(self.permits)
-            disk.write(self._file, data)
-            self._saved = data
+        disk.make_directory(self.permits)
+        self._file.save()
 
     def _is_dead(self, name: str, pod: Pod | None) -> bool:
         member = self.records.members[name]

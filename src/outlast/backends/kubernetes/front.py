@@ -11,7 +11,8 @@ from typing import BinaryIO, Protocol
 from msgspec.structs import replace
 
 from outlast import __version__
-from outlast.backends.kubernetes import manifests, parcel
+from outlast.backends import pipes
+from outlast.backends.kubernetes import manifests
 from outlast.backends.kubernetes.api import Api, Manifest, Refusal, require_jobsets
 from outlast.backends.kubernetes.errands import TOO_LATE, Begin, Command, Errand, Fetch, Follow
 from outlast.backends.kubernetes.home import Component, Home
@@ -117,7 +118,7 @@ class Front:
         """In the controller's pod or, for want of one, in a visitor. Tried again if it never got started."""
         env = {name: os.environ[name] for name in self.home.secrets if name in os.environ} | {"TZ": _time_zone()}
         header = io.BytesIO()
-        parcel.put(header, Errand(__version__, str(self.home.folder), env, task))
+        pipes.write(header, Errand(__version__, str(self.home.folder), env, task))
         outs, errs, tries = _Counting(out), _Counting(err), 0
         while True:
             component, pod = self._somewhere(visiting=not isinstance(task, Begin))

@@ -10,14 +10,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from outlast import disk
-from outlast.errors import JournalError
+from outlast import disk, records
 from outlast.spec.kubernetes import Kubernetes, object_name
 from outlast.spec.model import Spec
 from outlast.spec.receivers import variable_in
 
 Component = Literal["worker", "controller", "visitor"]
-_VERSION = 1
 
 
 class Home(Struct, frozen=True):
@@ -25,7 +23,7 @@ class Home(Struct, frozen=True):
     section: Kubernetes
     pods: int
     secrets: tuple[str, ...] = ()
-    version: int = _VERSION
+    version: int = 1
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
@@ -34,13 +32,7 @@ class Home(Struct, frozen=True):
 
     @classmethod
     def load(cls, path: Path) -> Self:
-        try:
-            found = msgspec.json.decode(path.read_bytes(), type=cls)
-        except msgspec.DecodeError:
-            raise JournalError(f"{path} is damaged. Delete it, and submit the job again.") from None
-        if found.version > _VERSION:
-            raise JournalError(f"{path} was written by a newer outlast. Upgrade to open this job.")
-        return found
+        return records.read(path, cls, "Delete it, and submit the job again")
 
     def save(self, path: Path) -> None:
         disk.make_directory(path.parent)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from outlast.backends.base import Ending
+from outlast.wire.notices import Disruption
 
 Fault = Literal["node_loss", "out_of_memory", "job_error"]
 POOL_LABELS = (
@@ -17,7 +17,7 @@ POOL_LABELS = (
 QUEUE_LABEL = "kueue.x-k8s.io/queue-name"
 JOB_NAME_LABEL, JOB_UID_LABEL = "batch.kubernetes.io/job-name", "batch.kubernetes.io/controller-uid"
 JOBSET_LABEL = "jobset.sigs.k8s.io/jobset-name"
-_DISRUPTIONS: dict[str, tuple[Ending, str]] = {
+_DISRUPTIONS: dict[str, tuple[Disruption, str]] = {
     "PreemptionByScheduler": ("preemption", "was preempted by the scheduler"),
     "TerminationByKubelet": ("preemption", "was ended by its node"),
     "EvictionByEvictionAPI": ("maintenance", "was evicted"),
@@ -152,7 +152,7 @@ class Pod(Object, frozen=True):
         )
 
     @property
-    def disruption(self) -> tuple[Ending, str] | None:
+    def disruption(self) -> tuple[Disruption, str] | None:
         """What the cluster has done to it."""
         if found := self.status.find("DisruptionTarget"):
             return _DISRUPTIONS.get(found.reason, ("preemption", f"was disrupted ({found.reason})"))

@@ -5,10 +5,8 @@ import time
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-import msgspec
-from msgspec import Struct, field
+from msgspec import field
 
-from outlast import disk
 from outlast.backends.base import Allocation, AllocationState, Backend, Machine, Release, Request, Site
 from outlast.backends.ssh import fleet
 from outlast.backends.ssh.bundle import Bundle
@@ -16,15 +14,14 @@ from outlast.backends.ssh.host import Host, folder_of, node_name
 from outlast.backends.ssh.line import HostError
 from outlast.backends.ssh.messages import Probe, Stop
 from outlast.errors import RefusedError
+from outlast.records import RecordFile, Versioned
 from outlast.wire.control import Address
 from outlast.wire.tunnels import Tunnel
 
-_LOOK_PATIENCE = 0.5
 _CHOOSE_AGAIN = 5.0
 
 
-class _Records(Struct):
-    version: int = 1
+class _Records(Versioned):
     request: Request | None = None
     chosen: list[str] = field(default_factory=list)
     addresses: dict[str, Address] = field(default_factory=dict)
@@ -38,11 +35,8 @@ class SshBackend(Backend):
     poll_intervals = (0.1, 2.0)
 
     def __init__(self, site: Site) -> None:
-        self._site, self._file = site, site.records / "ssh.json"
-        try:
-            self._records = msgspec.json.decode(self._file.read_bytes(), type=_Records)
-        except FileNotFoundError:
-            self._records = _Records()
+        self._file = RecordFile(site.records / "ssh.json", _Records, "End the job on its hosts, and then delete it")
+        self._site, self._records = site, self._file.records
         self._listed = {node_name(destination): destination for destination in site.spec.ssh.hosts}
         bundle = Bundle(site.spec)
         self._hosts = {name: Host(site, each, bundle) for name, each in (self._records.used | self._listed).items()}
@@ -87,12 +81,8 @@ class SshBackend(Backend):
             self._choose(request)
         if not records.chosen:
             return Allocation(name, "WAITING_FOR_RESOURCES", request.revision, reason=records.remark)
-        hosts, deadline = [self._hosts[each] for each in records.chosen], time.monotonic() + _LOOK_PATIENCE
-        idle = [host for host in hosts if not host.is_busy]
-        for host in idle:
-            host.begin(Host.look if host.name in records.addresses else lambda each: each.start(name))
-        for host in idle:
-            host.wait(max(0.0, deadline - time.monotonic()))
+        hosts = [self._hosts[each] for each in records.chosen]
+        fleet.tend(hosts, lambda host: host.look() if host.name in records.addresses else host.start(name))
         machines = tuple(self._machine(host, name) for host in hosts)
         healths = {machine.health for machine in machines}
         state: AllocationState = (
@@ -108,7 +98,7 @@ class SshBackend(Backend):
             return
         # One whose agent has not been seen may be about to start it.
         dispensable = records.addresses.keys() - {*release.results_on, *release.at_work}
-        hosts = self._in_parallel(records.chosen, lambda host: (host.line.ask(Stop()), host.look()), dispensable)
+        hosts = self._in_parallel(records.chosen, Host.stop, dispensable)
         for host in hosts:
             if host.complaint and (
                 host.name in release.results_on or (host.name in release.at_work and not self._is_dead(host))
@@ -119,7 +109,7 @@ class SshBackend(Backend):
             sources = [self._hosts[name] for name in release.results_on or reached]
             fleet.fetch(sources, Path(self._site.spec.workdir), final=bool(release.results_on))
         records.request, records.chosen, records.addresses = None, [], {}
-        self._save()
+        self._file.save()
 
     def discard_scratch(self) -> None:
         """A host that is out of reach keeps what it has."""
@@ -148,14 +138,14 @@ class SshBackend(Backend):
         records.chosen, records.remark = reached * is_enough, fleet.few(complaints)
         records.used |= {name: self._listed[name] for name in records.chosen}
         self._choose_at = time.monotonic() + _CHOOSE_AGAIN
-        self._save()
+        self._file.save()
 
     def _machine(self, host: Host, allocation: str) -> Machine:
         sight, known = host.sight, self._records.addresses
         is_ours = sight is not None and sight.allocation == allocation
         if sight and sight.address and is_ours and host.name not in known:
             known[host.name] = Address(*sight.address)
-            self._save()
+            self._file.save()
         address = known.get(host.name)
         # With the agent's record gone as well, the host has come back with another disk.
         if sight and (not sight.is_alive if is_ours else address is not None):
@@ -187,7 +177,3 @@ class SshBackend(Backend):
 
     def _workdir(self) -> str:
         return str(Path("~", self._site.spec.ssh.directory.removeprefix("~/"), "jobs", folder_of(self._site), "work"))
-
-    def _save(self) -> None:
-        disk.make_directory(self._file.parent)
-        disk.write(self._file, msgspec.json.encode(self._records))

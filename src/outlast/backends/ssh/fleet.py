@@ -1,14 +1,14 @@
 """What is done with many hosts at once."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
-from outlast.backends.ssh import files
+from outlast.backends import files
+from outlast.backends.files import Listing
 from outlast.backends.ssh.host import Host
-from outlast.backends.ssh.messages import Listing
 
-_SILENT_HOSTS_PATIENCE = 2.0
+_ROUND_PATIENCE, _SILENT_HOSTS_PATIENCE = 0.5, 2.0
 
 
 def in_parallel(hosts: list[Host], work: Callable[[Host], object], dispensable: Collection[str] = ()) -> list[Host]:
@@ -21,6 +21,15 @@ def in_parallel(hosts: list[Host], work: Callable[[Host], object], dispensable: 
     for host in hosts:
         host.wait(max(0.0, deadline - time.monotonic()) if host in doubtful else None)
     return hosts
+
+
+def tend(hosts: Iterable[Host], work: Callable[[Host], object]) -> None:
+    """A round for those that are not still busy with the last. It does not wait long for any."""
+    idle, deadline = [host for host in hosts if not host.is_busy], time.monotonic() + _ROUND_PATIENCE
+    for host in idle:
+        host.begin(work)
+    for host in idle:
+        host.wait(max(0.0, deadline - time.monotonic()))
 
 
 def fetch(hosts: list[Host], root: Path, *, final: bool) -> None:

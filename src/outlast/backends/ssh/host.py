@@ -9,12 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from outlast import disk
+from outlast.backends import files
 from outlast.backends.base import Site
-from outlast.backends.ssh import files
+from outlast.backends.files import Chunk, Listing
 from outlast.backends.ssh.bundle import Bundle
 from outlast.backends.ssh.line import HostError, Line
-from outlast.backends.ssh.messages import Area, Chunk, Enter, Get, Listing, Look, Put, Sight, Start, Survey
+from outlast.backends.ssh.messages import Area, Enter, Get, Look, Put, Sight, Start, Stop, Survey
 from outlast.errors import RefusedError, explain
+from outlast.spec.commands import startup_file
 
 
 def node_name(destination: str) -> str:
@@ -92,7 +94,7 @@ class Host:
         if self.look().allocation == allocation:
             return
         script = spec.capacity.startup_script or ""
-        beside = not Path(script).is_absolute() and disk.stamp(Path(spec.workdir, script))
+        beside = not Path(script).is_absolute() and startup_file(spec)
         if spec.sync:
             self._send("work", Path(spec.workdir), [*spec.sync, *[script] * bool(beside)], directory)
         self._send("imported", directory / "imported", ["."], directory)
@@ -101,6 +103,10 @@ class Host:
         self.line.ask(
             Start(allocation, identity, scratch, on_disk, spec.workdir, str(directory), self._env, self._shared)
         )
+        self.look()
+
+    def stop(self) -> None:
+        self.line.ask(Stop())
         self.look()
 
     def written(self) -> Listing:

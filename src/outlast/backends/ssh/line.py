@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
 
+from outlast.backends import pipes
 from outlast.backends.ssh import messages, settle
 from outlast.backends.ssh.bundle import Bundle
 from outlast.backends.ssh.messages import Enter, Reply
@@ -82,7 +83,7 @@ class Line:
             raise ConnectionError(words) from None
         if reply.error:
             raise HostError(reply.error)
-        return messages.decode(reply.body, kind)
+        return pipes.decode(reply.body, kind)
 
     def close(self) -> None:
         if process := self._process:
@@ -128,8 +129,8 @@ class Line:
 
     def _exchange(self, process: "subprocess.Popen[bytes]", request: messages.Request) -> Reply:
         assert process.stdin and process.stdout
-        messages.write(process.stdin, request)
-        reply: Reply = messages.read(process.stdout, Reply)
+        pipes.write(process.stdin, request)
+        reply: Reply = pipes.read(process.stdout, Reply)
         return reply
 
     def _last_words(self) -> str:

@@ -1,15 +1,13 @@
 """Between the back end and a host's steward, in MessagePack. Each request gets one reply, and may be repeated."""
 
-from typing import IO, Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
+from outlast.backends.files import Chunk, Listing
+
 Area = Literal["work", "logs", "imported"]
-Stamp = tuple[int, int]
-"""A file's size, and when it was written."""
-Listing = dict[bytes, Stamp]
-BATCH = 1 << 22
 
 
 class Enter(Struct, tag=True):
@@ -67,14 +65,6 @@ class Survey(Struct, tag=True):
     names: tuple[bytes, ...] = ()
 
 
-class Chunk(Struct, array_like=True):
-    name: bytes
-    offset: int
-    data: bytes
-    last: tuple[int, int] | None = None
-    """With a file's last chunk: its mode and time. For a link, `data` is the target."""
-
-
 class Put(Struct, tag=True):
     area: Area
     chunks: list[Chunk]
@@ -93,24 +83,3 @@ Request = Enter | Look | Start | Stop | Probe | Survey | Put | Get
 class Reply(Struct):
     error: str | None
     body: msgspec.Raw
-
-
-def write(stream: IO[bytes], message: object) -> None:
-    data = msgspec.msgpack.encode(message)
-    stream.write(len(data).to_bytes(4, "little") + data)
-    stream.flush()
-
-
-def read(stream: IO[bytes], kind: Any) -> Any:
-    header = stream.read(4)
-    data = stream.read(size := int.from_bytes(header, "little"))
-    if len(header) < 4 or len(data) < size:
-        raise ConnectionError("the connection was closed")
-    return decode(data, kind)
-
-
-def decode(data: bytes | msgspec.Raw, kind: Any) -> Any:
-    try:
-        return msgspec.msgpack.decode(data, type=kind)
-    except msgspec.DecodeError as error:
-        raise ConnectionError(f"an unreadable message: {error}") from None

@@ -10,10 +10,11 @@ import msgspec
 from msgspec import Struct, field
 
 from outlast import disk, processes
-from outlast.backends import agents
+from outlast.backends import agents, files, pipes
 from outlast.backends.agents import Agent
-from outlast.backends.ssh import files, messages
-from outlast.backends.ssh.messages import Area, Enter, Get, Listing, Look, Probe, Put, Reply, Sight, Start, Stop, Survey
+from outlast.backends.files import Listing
+from outlast.backends.ssh import messages
+from outlast.backends.ssh.messages import Area, Enter, Get, Look, Probe, Put, Reply, Sight, Start, Stop, Survey
 from outlast.backends.ssh.settle import MARK
 from outlast.errors import explain
 from outlast.wire.launch import AgentConfig, remove_scratch, scratch_home
@@ -133,7 +134,7 @@ class Steward:
 
     def _load(self) -> _Records:
         try:
-            found: _Records = messages.decode((self._own / "records").read_bytes(), _Records)
+            found: _Records = pipes.decode((self._own / "records").read_bytes(), _Records)
         except FileNotFoundError:
             return _Records()
         return found
@@ -147,7 +148,7 @@ def main(root: Path, installation: Path) -> None:
     steward = None
     with suppress(ConnectionError):
         while True:
-            request, body, error = messages.read(sys.stdin.buffer, messages.Request), None, None
+            request, body, error = pipes.read(sys.stdin.buffer, messages.Request), None, None
             try:
                 if isinstance(request, Enter):
                     steward = Steward(root, installation, request)
@@ -155,7 +156,7 @@ def main(root: Path, installation: Path) -> None:
                     body = steward.answer(request)
             except OSError as trouble:
                 error = explain(trouble)
-            messages.write(sys.stdout.buffer, Reply(error, msgspec.Raw(msgspec.msgpack.encode(body))))
+            pipes.write(sys.stdout.buffer, Reply(error, msgspec.Raw(msgspec.msgpack.encode(body))))
 
 
 if __name__ == "__main__":

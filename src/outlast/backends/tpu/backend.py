@@ -15,15 +15,17 @@ from outlast.backends.base import (
     Request,
     Site,
     Steering,
+    Traits,
 )
 from outlast.backends.ssh import fleet
 from outlast.backends.tpu import verdict as verdicts
 from outlast.backends.tpu.clerk import Clerk
 from outlast.backends.tpu.crew import Crew
 from outlast.backends.tpu.order import STARTUP_CHECK, order_for
-from outlast.backends.tpu.records import Booking, Store
+from outlast.backends.tpu.records import Booking, Records
 from outlast.backends.tpu.verdict import Verdict
 from outlast.errors import RefusedError, explain
+from outlast.records import RecordFile
 from outlast.spec.tpu import is_loopback
 from outlast.tpu.client import ENDPOINT
 from outlast.tpu.errors import ServiceError, Status
@@ -42,12 +44,13 @@ _UNVERIFIED = "the API gave no host keys, so the workers' keys were taken on fir
 
 class TpuBackend(Backend):
     poll_intervals = (0.25, 5.0)
-    mends = books = True
+    traits = Traits(mends=True, books=True)
 
     def __init__(self, site: Site) -> None:
-        self._site, self._store = site, Store(site.records)
-        self._records, self._crew = self._store.records, Crew(site, self._store)
-        self._clerk = Clerk(self._store, booking) if (booking := self._records.booking) else None
+        advice = "Delete the job's TPUs, which `outlast tpu list` shows, and then this file"
+        self._site, self._file = site, RecordFile(site.records / "tpu.json", Records, advice, private=True)
+        self._records, self._crew = self._file.records, Crew(site, self._file)
+        self._clerk = Clerk(self._file, booking) if (booking := self._records.booking) else None
         self.startup_check = STARTUP_CHECK if site.spec.capacity.startup_script else None
         self._begin_anew()
 
@@ -85,12 +88,12 @@ class TpuBackend(Backend):
             place = (tpu.project, tpu.zone, tpu.endpoint)
             kind = f"{order.parent} {order.tier} {order.accelerator_type} {request.count}"
             records.booking = Booking(request.name, *place, order.version, order.body, mark, kind, request.window[1])
-            self._clerk = Clerk(self._store, records.booking)
+            self._clerk = Clerk(self._file, records.booking)
             self._begin_anew()
         elif request.revision > records.request.revision:
             self._crew.amend(request)
         records.request = request
-        self._store.save()
+        self._file.save()
 
     def observe(self, name: str) -> Allocation:
         if self._records.booking and self._records.booking.is_withdrawn:
@@ -105,7 +108,7 @@ class TpuBackend(Backend):
         self._crew.tend(request)
         doubt = self._ask_the_service(request)
         machines, (state, reason, cause, _) = self._crew.machines(request), self._verdict
-        self._store.save()
+        self._file.save()
         notice = None
         if state == "SUSPENDING":
             state, notice = self._wind_down(machines)
@@ -154,7 +157,7 @@ class TpuBackend(Backend):
             raise ConnectionError(f"the TPU cannot be deleted: {error}") from None
         if is_gone:
             self._records.request = self._records.booking = self._clerk = None
-            self._store.save()
+            self._file.save()
 
     def _ask_the_service(self, request: Request) -> str | None:
         """Brings the verdict up to date, or says why it could not."""
@@ -244,4 +247,4 @@ class TpuBackend(Backend):
         self._crew.disband()
         assert self._records.booking
         self._records.booking.is_withdrawn = True
-        self._store.save()
+        self._file.save()

@@ -4,8 +4,9 @@ import time
 from typing import NamedTuple
 
 from outlast.backends.tpu.order import MARK_LABEL
-from outlast.backends.tpu.records import Booking, Store, new_id
+from outlast.backends.tpu.records import Booking, Records, new_id
 from outlast.errors import RefusedError
+from outlast.records import RecordFile
 from outlast.tpu.client import Client
 from outlast.tpu.errors import ServiceError, Status, UnansweredError
 from outlast.tpu.resources import Node, QueuedResource
@@ -26,8 +27,8 @@ class Sighting(NamedTuple):
 class Clerk:
     """Raises UnansweredError or ServiceError where it cannot tell."""
 
-    def __init__(self, store: Store, booking: Booking) -> None:
-        self._store, self._booking = store, booking
+    def __init__(self, file: RecordFile[Records], booking: Booking) -> None:
+        self._file, self._booking = file, booking
         self.client = Client(booking.project, booking.zone, booking.endpoint)
         self._error: Status | None = None
 
@@ -35,7 +36,7 @@ class Clerk:
         """Sends the create, if that is still to be done."""
         booking = self._booking
         if not booking.is_accepted and not self._error and not booking.is_withdrawn:
-            if time.time() < self._store.records.not_before and not booking.may_exist:
+            if time.time() < self._file.records.not_before and not booking.may_exist:
                 return Sighting(None, {}, is_pending=True)
             self._create()
         if not booking.is_accepted:
@@ -52,7 +53,7 @@ class Clerk:
         """One step towards its deletion. True once it is gone."""
         booking = self._booking
         booking.is_withdrawn = True
-        self._store.save()
+        self._file.save()
         # A create that got no answer may still be on its way. Only the answer to the same create settles that.
         if booking.may_exist and not booking.is_accepted:
             self._create()
@@ -73,19 +74,19 @@ class Clerk:
             raise
         # Should this operation fail, the same id would only get the same answer.
         booking.deletion, booking.delete_id = operation.name, new_id()
-        self._store.save()
+        self._file.save()
         return False
 
     def note_setback(self, excuse: str) -> None:
         """The next request waits, and longer each time."""
-        records = self._store.records
+        records = self._file.records
         pause = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(records.setbacks, 16))
         records.setbacks, records.not_before, records.excuse = records.setbacks + 1, time.time() + pause, excuse
 
     def _create(self) -> None:
-        booking, records = self._booking, self._store.records
+        booking, records = self._booking, self._file.records
         was_in_doubt, booking.may_exist = booking.may_exist, True
-        self._store.save()
+        self._file.save()
         try:
             booking.creation = self.client.create(
                 booking.name, booking.body, booking.create_id, booking.api_version
@@ -100,7 +101,7 @@ class Clerk:
             booking.is_accepted = (was_in_doubt or error.status.code == _ALREADY_EXISTS) and self._find() is not None
             booking.may_exist, self._error = booking.is_accepted, None if booking.is_accepted else error.status
         finally:
-            self._store.save()
+            self._file.save()
 
     def _is_being_made(self) -> bool:
         booking = self._booking

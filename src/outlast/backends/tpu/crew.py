@@ -1,16 +1,14 @@
 """The agents on a queued resource's workers. One that is lost is started again where it was."""
 
-import time
-from functools import partial
 from pathlib import Path
 
 from outlast.backends.base import Health, Machine, Release, Request, Site
 from outlast.backends.ssh import fleet
 from outlast.backends.ssh.host import Host
-from outlast.backends.ssh.messages import Stop
 from outlast.backends.tpu.access import Access
-from outlast.backends.tpu.records import Store, Worker
+from outlast.backends.tpu.records import Records, Worker
 from outlast.backends.tpu.verdict import is_in_maintenance
+from outlast.records import RecordFile
 from outlast.tpu.client import Client
 from outlast.tpu.resources import Node
 from outlast.wire.control import Address
@@ -18,14 +16,13 @@ from outlast.wire.launch import node_log
 from outlast.wire.notices import NodeNotice, Urgency
 from outlast.wire.tunnels import Tunnel
 
-_LOOK_PATIENCE = 0.5
 _MAINTENANCE = NodeNotice("maintenance", "the TPU is under maintenance", Urgency.NOW)
 
 
 class Crew:
-    def __init__(self, site: Site, store: Store) -> None:
-        self._site, self._records, self.access = site, store.records, Access(site)
-        self._hosts = {name: self.access.host(name, each.route) for name, each in store.records.workers.items()}
+    def __init__(self, site: Site, file: RecordFile[Records]) -> None:
+        self._site, self._records, self.access = site, file.records, Access(site)
+        self._hosts = {name: self.access.host(name, each.route) for name, each in file.records.workers.items()}
         self._in_maintenance: set[str] = set()
 
     @property
@@ -60,18 +57,17 @@ class Crew:
             self._records.descriptions.pop(worker.node, None)
 
     def tend(self, request: Request) -> None:
-        """A round of whatever each worker needs. It does not wait long for any."""
-        idle, deadline = [host for host in self._hosts.values() if not host.is_busy], time.monotonic() + _LOOK_PATIENCE
-        for host in idle:
-            worker = self._records.workers[host.name]
+        lives = {name: None if each.address else _life(request, each) for name, each in self._records.workers.items()}
+
+        def what_it_needs(host: Host) -> None:
             if host.name in request.exclude:
-                host.begin(_stop)
-            elif worker.address:
-                host.begin(Host.look)
+                host.stop()
+            elif life := lives[host.name]:
+                host.start(life)
             else:
-                host.begin(partial(Host.start, allocation=_life(request, worker)))
-        for host in idle:
-            host.wait(max(0.0, deadline - time.monotonic()))
+                host.look()
+
+        fleet.tend(self._hosts.values(), what_it_needs)
 
     def machines(self, request: Request) -> tuple[Machine, ...]:
         return tuple(self._machine(request, _name(number)) for number in range(request.count))
@@ -81,7 +77,7 @@ class Crew:
         spec, hosts = self._site.spec, list(self._hosts.values())
         has_outputs = bool(spec.sync and spec.outputs)
         needed = [host for host in hosts if has_outputs and host.name in release.results_on]
-        fleet.in_parallel(hosts, _stop, {host.name for host in hosts if host not in needed})
+        fleet.in_parallel(hosts, Host.stop, {host.name for host in hosts if host not in needed})
         if complaints := [host.complaint for host in needed if host.complaint]:
             raise ConnectionError(f"the outputs have yet to be fetched. {fleet.few(complaints)}")
         if has_outputs:
@@ -139,8 +135,3 @@ def _name(number: int) -> str:
 
 def _life(request: Request, worker: Worker) -> str:
     return f"{request.name}.{worker.life}"
-
-
-def _stop(host: Host) -> None:
-    host.line.ask(Stop())
-    host.look()

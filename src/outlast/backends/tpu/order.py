@@ -1,11 +1,10 @@
 """From a job's settings to the request for its slices."""
 
-import os
 import shlex
-from pathlib import Path
 
 from outlast.backends.base import Request, Site
 from outlast.errors import RefusedError, explain
+from outlast.spec.commands import interpreter_in, startup_file
 from outlast.spec.model import Spec
 from outlast.spec.tpu import shape_of
 from outlast.tpu import orders
@@ -53,13 +52,12 @@ def order_for(site: Site, request: Request, mark: str, public_key: str) -> Order
 def _startup_script(spec: Spec) -> str:
     """The service tells nobody when a startup script has ended, or how. So the user's is wrapped in one that does."""
     text, interpreter = spec.capacity.startup_script or "", ["/bin/sh", "-e"]
-    if os.path.isfile(path := Path(spec.workdir, text)):  # noqa: PTH113 (Path.is_file raises on too long a name)
+    if path := startup_file(spec):
         try:
             text, interpreter = path.read_text(encoding="utf-8-sig"), ["/bin/sh"]
         except (OSError, UnicodeError) as error:
             raise RefusedError(f"capacity.startup_script: {path} cannot be read as UTF-8: {explain(error)}") from None
-    if text.startswith("#!"):
-        interpreter = text[2:].partition("\n")[0].strip().split(maxsplit=1) or interpreter
+    interpreter = interpreter_in(text) or interpreter
     command = shlex.join(["env", *(f"{name}={value}" for name, value in spec.env.items()), *interpreter])
     lines = [
         "#!/bin/sh",

@@ -1,18 +1,13 @@
 """What the back end must know after a crash. It is synced before the call that it describes."""
 
 import uuid
-from pathlib import Path
 
-import msgspec
 from msgspec import Struct, field
 
-from outlast import disk
 from outlast.backends.base import Request
-from outlast.errors import JournalError
+from outlast.records import Versioned
 from outlast.tpu.resources import Document
 from outlast.wire.control import Address
-
-_VERSION = 1
 
 
 def new_id() -> str:
@@ -65,8 +60,7 @@ class Worker(Struct):
     losses: int = 0
 
 
-class Records(Struct):
-    version: int = _VERSION
+class Records(Versioned):
     request: Request | None = None
     booking: Booking | None = None
     workers: dict[str, Worker] = field(default_factory=dict)
@@ -83,24 +77,3 @@ class Records(Struct):
     """Requests in a row that came to nothing."""
     not_before: float = 0
     excuse: str = ""
-
-
-class Store:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self._file = folder, folder / "tpu.json"
-        try:
-            self._saved = self._file.read_bytes()
-            self.records = msgspec.json.decode(self._saved, type=Records)
-        except FileNotFoundError:
-            self._saved, self.records = b"", Records()
-        except msgspec.DecodeError as error:
-            advice = "Delete the job's TPUs, which `outlast tpu list` shows, and then this file"
-            raise JournalError(f"{self._file} is damaged ({error}). {advice}") from None
-        if self.records.version > _VERSION:
-            raise JournalError(f"{self._file} was written by a newer outlast. Upgrade this one")
-
-    def save(self) -> None:
-        if (data := msgspec.json.encode(self.records)) != self._saved:
-            disk.make_directory(self.folder)
-            disk.write(self._file, data, mode=0o600)
-            self._saved = data

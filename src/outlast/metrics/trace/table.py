@@ -24,6 +24,7 @@ _OTHER_HEADINGS = {"timestamp": "time", "time (utc)": "time", "time (s)": "time"
 _SEPARATORS = ",;\t|"
 _UNSEEN = re.compile("[\0\ufeff\u200b-\u200f]|\x1b\\[[0-9;]*m")
 """These would make two names of what looks like one."""
+_MOST_BYTES = 64 << 20
 _MOST_LINES_ABOVE = 50
 _LONGEST_HEADER = 10_000
 
@@ -45,9 +46,12 @@ class Table(NamedTuple):
 def read_table(path: Path) -> Table:
     """Raises Refusal for what is wrong with one row."""
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read the trace. {explain(error)}") from None
+    if len(data) > _MOST_BYTES:
+        raise UsageError(f"{path} is over {_MOST_BYTES >> 20} MiB, the most for a trace. Split it by job or by time.")
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise UsageError(f"{path} is a workbook or an archive. Save the trace as CSV.")
     lines = io.StringIO(decode(data, path)).readlines()

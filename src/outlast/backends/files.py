@@ -1,14 +1,27 @@
-"""Listing, reading and writing the files that cross the connection. Both sides use this."""
+"""Listing, reading and writing the files that go to and from machines that share no file system."""
 
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
 
-from outlast import disk
-from outlast.backends.ssh.messages import BATCH, Chunk, Listing
+from msgspec import Struct
 
+from outlast import disk
+
+Stamp = tuple[int, int]
+"""A file's size, and when it was written."""
+Listing = dict[bytes, Stamp]
+BATCH = 1 << 22
 _NEVER = {".outlast", ".git", "__pycache__"}
+
+
+class Chunk(Struct, array_like=True):
+    name: bytes
+    offset: int
+    data: bytes
+    last: tuple[int, int] | None = None
+    """With a file's last chunk: its mode and time. For a link, `data` is the target."""
 
 
 def listing(root: Path, patterns: Iterable[str], skip: Collection[Path] = ()) -> Listing:

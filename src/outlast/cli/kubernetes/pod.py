@@ -45,7 +45,7 @@ def visitor() -> None:
 
 @in_a_pod.command("errand")
 def errand() -> int:
-    from outlast.cli.errands import carry_out
+    from outlast.cli.kubernetes.errands import carry_out
 
     with _VISITS.open("a") as visits:
         try:
@@ -61,7 +61,7 @@ def errand() -> int:
 @in_a_pod.command("controller")
 def controller() -> int:
     """Sees the job to its end, and then removes its own Job or, if a manifest made that, ends it likewise."""
-    from outlast.cli.errands import begin, is_begun
+    from outlast.cli.kubernetes.errands import begin, is_begun
     from outlast.cli.output import say
 
     _end_on_sigterm()
@@ -86,13 +86,13 @@ def controller() -> int:
 def _supervise(ticket: pod.Ticket) -> int:
     """A Job waits ever longer before it replaces a pod, so a controller that crashes is replaced within this one."""
     from outlast.control import job as jobs
+    from outlast.control.lifecycle import control_command
 
     directory, pause = JobDirectory(ticket.home.folder), 0.0
     while not ((state := jobs.read(directory)[0]).outcome and state.ending):
         time.sleep(pause)
         started = time.monotonic()
-        command = [sys.executable, "-P", "-m", "outlast", "_control", str(directory.path), "--residence", "ours"]
-        subprocess.run(command, stdin=subprocess.DEVNULL, check=False)
+        subprocess.run(control_command(directory, "--residence", "ours"), stdin=subprocess.DEVNULL, check=False)
         pause = min(30.0, 2 * pause + 0.5) if time.monotonic() < started + 60 else 0.0
     return state.ending.exit_code
 

@@ -13,6 +13,7 @@ from typing import BinaryIO, TextIO
 import click
 from msgspec.structs import replace
 
+from outlast.backends import files, pipes
 from outlast.backends.base import Request
 from outlast.backends.kubernetes import parcel
 from outlast.backends.kubernetes.api import Refusal
@@ -20,7 +21,6 @@ from outlast.backends.kubernetes.backend import KubernetesBackend
 from outlast.backends.kubernetes.errands import Begin, Command, Done, Fetch, Follow, News, Output, Position
 from outlast.backends.kubernetes.front import Front, Sink
 from outlast.backends.kubernetes.home import Home, as_in_pods
-from outlast.backends.ssh import files
 from outlast.cli.options import JobArguments
 from outlast.cli.output import say
 from outlast.control.job import backend_of
@@ -141,7 +141,7 @@ class RemoteJob:
             if code != 0:
                 with suppress(OSError):
                     self._front.remove_controller()
-        return code or parcel.take(io.BytesIO(reply.getvalue()), Position)
+        return code or pipes.read(io.BytesIO(reply.getvalue()), Position)
 
     def _stay(self, start: Position, *, foreground: bool, repeatable: bool) -> int:
         task = Follow("ended" if foreground else "going", start.seq, start.first_attempt if foreground else None)
@@ -163,7 +163,7 @@ class RemoteJob:
         def receive(data: bytes) -> None:
             nonlocal heading
             pending.extend(data)
-            for news in parcel.take_whole(pending, News):
+            for news in pipes.take_whole(pending, News):
                 match news:
                     case Position():
                         task.seq = news.seq

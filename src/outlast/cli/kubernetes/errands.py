@@ -10,10 +10,10 @@ from typing import BinaryIO
 import msgspec
 
 from outlast import __version__, disk
+from outlast.backends import files, pipes
 from outlast.backends.kubernetes import parcel, pod
 from outlast.backends.kubernetes.errands import Begin, Command, Done, Errand, Fetch, Follow, Output, Position
 from outlast.backends.kubernetes.home import Home
-from outlast.backends.ssh import files
 from outlast.cli import residence, simulation
 from outlast.cli.console import Console
 from outlast.cli.endings import report_ending
@@ -34,7 +34,7 @@ _POLL, _TURN = 0.2, 30.0
 
 
 def carry_out(stream: BinaryIO) -> int:
-    errand: Errand = parcel.take(stream, Errand)
+    errand: Errand = pipes.read(stream, Errand)
     os.environ.update(errand.env)
     time.tzset()
     directory, task = JobDirectory(Path(errand.job)), errand.task
@@ -85,8 +85,7 @@ def begin(directory: JobDirectory, spec: Spec, task: Begin | None = None, stream
     with Console(directory) as console, residence.hold(directory, console) as job:
         if task and stream:
             _receive(directory, Path(spec.workdir), task, stream)
-        if obstacles := lifecycle.obstacles(spec):
-            raise UsageError("\n".join(obstacles))
+        lifecycle.require_no_obstacles(spec)
         spec = simulation.readied(spec, None if fresh else directory, console.say)
         start = None if start_from is None else StartingPoint.parse(start_from, directory, spec, fresh=fresh)
         lifecycle.begin(job, spec, fresh=fresh, start=start)
@@ -103,7 +102,7 @@ def _begin_as_asked(directory: JobDirectory, task: Begin, stream: BinaryIO) -> i
     spec = task.spec or jobs.read(directory)[0].spec
     if Home.of(spec) != pod.ticket().home:
         raise UsageError(f"{spec.name} was last submitted from elsewhere, with other settings. Use `outlast submit`")
-    parcel.put(sys.stdout.buffer, begin(directory, spec, task, stream if task.spec else None))
+    pipes.write(sys.stdout.buffer, begin(directory, spec, task, stream if task.spec else None))
     return Exit.FINISHED
 
 
@@ -146,9 +145,9 @@ def _follow(directory: JobDirectory, task: Follow) -> None:
             for entry in journal.news() if seq is not None else ():
                 if seq is not None and entry.seq > seq:
                     console.event(entry.event, state)
-                    parcel.put(out, Position(seq := entry.seq))
+                    pipes.write(out, Position(seq := entry.seq))
             if (code := _conclusion(directory, task, state, console)) is not None:
-                return parcel.put(out, Done(code, state.outcome is not None))
+                return pipes.write(out, Done(code, state.outcome is not None))
             out.flush()
             time.sleep(_POLL)
     return None
@@ -158,7 +157,7 @@ def _relay(directory: JobDirectory, task: Follow, outputs: Follower, *, final: b
     found = log_files(directory.logs, task.first_attempt) if task.first_attempt else []
     for file in (each for each in found if task.rank in (None, each.rank) and task.attempt in (None, each.attempt)):
         for data in outputs.news(file, final=final or file.attempt < found[-1].attempt):
-            parcel.put(sys.stdout.buffer, Output(file.key, file.attempt, file.rank, file.is_stderr, data))
+            pipes.write(sys.stdout.buffer, Output(file.key, file.attempt, file.rank, file.is_stderr, data))
     sys.stdout.buffer.flush()
 
 
@@ -167,10 +166,9 @@ def _conclusion(directory: JobDirectory, task: Follow, state: State, console: Co
         return Exit.FINISHED
     if state.outcome:
         return report_ending(directory, state, console, repeatable=task.repeatable)
-    holding, after = state.holding, state.spec.capacity.valid_after
+    holding = state.holding
     is_running = state.attempt is not None and state.attempt.running_since is not None
-    is_deferred = not state.allocations and after is not None and after.at(state.created) > time.time()
-    if task.until == "going" and (is_running or is_deferred or (holding and holding.reason)):
+    if task.until == "going" and (is_running or state.is_deferred(time.time()) or (holding and holding.reason)):
         return Exit.FINISHED
     return None
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from outlast.cli.output import print_json, say
-from outlast.cli.tpu_options import ID, form, in_a_zone
+from outlast.cli.tpu.options import ID, form, in_a_zone
 from outlast.errors import RefusedError, UsageError, explain
 from outlast.tpu import forms, orders
 from outlast.tpu.client import Client

@@ -19,8 +19,8 @@ from outlast.journal.directory import JobDirectory
 from outlast.spec.receivers import concealed
 
 if TYPE_CHECKING:
+    from outlast.cli.kubernetes.remote import RemoteJob
     from outlast.cli.options import JobArguments
-    from outlast.cli.remote import RemoteJob
 
 
 def forwarded(command: Callable[..., int | None]) -> Callable[..., int]:
@@ -41,7 +41,7 @@ def forwarded(command: Callable[..., int | None]) -> Callable[..., int]:
 def start(arguments: "JobArguments", *, foreground: bool = False, as_json: bool = False) -> int:
     from outlast.backends.kubernetes.api import explaining_refusals
     from outlast.backends.kubernetes.home import Home
-    from outlast.cli.remote import RemoteJob
+    from outlast.cli.kubernetes.remote import RemoteJob
 
     with explaining_refusals():
         job = RemoteJob(arguments.directory, Home.of(arguments.spec))
@@ -51,8 +51,8 @@ def start(arguments: "JobArguments", *, foreground: bool = False, as_json: bool 
 
 def dry_run(arguments: "JobArguments", *, as_json: bool) -> int:
     from outlast.backends.base import Request
+    from outlast.cli.kubernetes.remote import as_planned
     from outlast.cli.output import print_json
-    from outlast.cli.remote import as_planned
 
     spec = arguments.spec
     if arguments.fresh or arguments.start_from is not None:
@@ -108,7 +108,7 @@ def _elsewhere(name: str | None) -> JobDirectory | None:
 
 def _open(directory: JobDirectory) -> "RemoteJob":
     from outlast.backends.kubernetes.home import Home
-    from outlast.cli.remote import RemoteJob
+    from outlast.cli.kubernetes.remote import RemoteJob
 
     return RemoteJob(directory, Home.load(directory.forwarding))
 

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from outlast.cli.output import json_option, plain, print_json, say
-from outlast.cli.tpu_options import ID, endpoint_option, form
+from outlast.cli.tpu.options import ID, endpoint_option, form
 from outlast.emulator.errors import STATUSES
 from outlast.errors import UsageError
 from outlast.spec.tpu import is_loopback

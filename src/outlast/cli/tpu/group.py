@@ -7,10 +7,10 @@ from itertools import islice
 import click
 
 from outlast.cli.output import plain, print_json, print_table, say
-from outlast.cli.tpu_create import create
-from outlast.cli.tpu_emulate import emulate, inject
-from outlast.cli.tpu_health import health, history
-from outlast.cli.tpu_options import ID, in_a_zone
+from outlast.cli.tpu.create import create
+from outlast.cli.tpu.emulate import emulate, inject
+from outlast.cli.tpu.health import health, history
+from outlast.cli.tpu.options import ID, in_a_zone
 from outlast.errors import Exit
 from outlast.tpu.client import Client
 from outlast.tpu.errors import ServiceError, Status

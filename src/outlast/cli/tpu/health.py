@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from outlast.cli.output import plain, print_json, print_table, say
-from outlast.cli.tpu_options import ID, TRIES, form, in_a_zone
+from outlast.cli.tpu.options import ID, TRIES, form, in_a_zone
 from outlast.errors import RefusedError
 from outlast.tpu import audit, forms
 from outlast.tpu.client import Client
