@@ -37,10 +37,13 @@ def needs(*modules):
 
 def until(condition, what="a condition", patience=PATIENCE):
     deadline = time.monotonic() + patience
-    while not (result := condition()):
+    while True:
+        began = time.thread_time()
+        if result := condition():
+            return result
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.02)
-    return result
+        # Looking must leave the processor to what is being waited for.
+        time.sleep(min(0.2, max(0.02, 20 * (time.thread_time() - began))))
 
 
 def kill(pid, number=signal.SIGKILL):

@@ -4,7 +4,6 @@ One seed alone is told in full. The same seed always gives the same run.
 """
 
 import argparse
-import gc
 import json
 import multiprocessing
 import os
@@ -89,7 +88,6 @@ def main():
     parser.add_argument("--evictions", action="store_true", help="add clouds' notices, and machines that mend")
     given, outcomes = parser.parse_args(), Counter()
     best_kernel()  # Loaded once, and not in every run.
-    gc.disable()  # A run is short, and its process ends with it.
     with multiprocessing.get_context("fork").Pool(min(given.jobs, given.count), maxtasksperchild=1) as pool:
         seeds = range(given.first, given.first + given.count)
         for seed, outcome in pool.imap(partial(in_its_own_process, given=given), seeds):
