@@ -16,7 +16,7 @@ ROOT = TESTS.parent
 
 def shell(lab, script, **env):
     # pip alone may go to the package index.
-    env = {"PYTHONPATH": ""} if "/pip " in script else env
+    env = {"PYTHONPATH": ""} if re.search(r"pip (install|wheel) ", script) else env
     done = subprocess.run(["bash", "-ec", script], cwd=lab.work, env=lab.env | env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -86,4 +86,16 @@ def test_the_readme_from_a_clean_environment(lab, source):
     (first,) = (text for text in blocks("README.md", "sh") if "outlast example" in text)
     told = shell(lab, re.sub(r"(?m)^pip install.*", "", first), PATH=path)
     assert "rebuilt from parity" in told
-    assert "pip install" in shell(lab, "outlast dashboard || true", PATH=path)
+    tpu = "--set tpu.project=p --set tpu.zone=us-west4-a --set tpu.accelerator_type=v4-8 --set tpu.runtime_version=v"
+    for extra, line in {
+        "cloud": "check --durable s3://bucket -- true",
+        "kubernetes": "watch",
+        "tpu": f"check --backend tpu {tpu} -- true",
+        "dashboard": "dashboard --textfile -",
+    }.items():
+        advice = re.search(
+            rf"the `{extra}` extra: (.* -m pip install .+)", shell(lab, f"outlast {line} || true", PATH=path)
+        )
+        assert advice, extra
+    shell(lab, f"{advice[1]} --quiet")
+    assert "outlast_unreadable_jobs" in shell(lab, f"outlast {line}", PATH=path)

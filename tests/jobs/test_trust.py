@@ -47,7 +47,9 @@ def test_a_connection_without_the_jobs_certificate_gets_nothing_done(lab):
             connection = socket.create_connection(listener, 30)
             connection.sendall(payload)
             assert len(drain(connection)) < 10, "at most a TLS alert"
-    idlers = [socket.create_connection(listener) for listener in listeners for _ in range(20)]
+    # Beyond 128 at a port, each new stranger puts an end to the oldest, long before its time is up.
+    idlers = [socket.create_connection(listener, 5) for listener in listeners for _ in range(200)]
+    assert {each.recv(1) for each in (idlers[71], idlers[271])} == {b""}
 
     # The same requests do work with the certificate, and a ticket works once.
     with tls.dial(node.address, tls.context(lab.directory().identity), 30) as connection:

@@ -30,9 +30,13 @@ class Network:
         process, _ = self._listeners.get(key, (None, None))
         return process if process and process.is_alive else None
 
-    async def start_server(self, serve, host, _, **__):
-        self.listen(address := (host, next(self._ports)), serve)
-        return SimpleNamespace(sockets=[SimpleNamespace(getsockname=lambda: address)])
+    def door(self, host, _):
+        async def serve_tls(_, answer):
+            self.listen((host, port), answer)
+            await asyncio.Event().wait()
+
+        port = next(self._ports)
+        return SimpleNamespace(port=port, serve_tls=serve_tls)
 
     async def open_connection(self, host, port, **_):
         await asyncio.sleep(self._delay())

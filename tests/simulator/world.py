@@ -131,7 +131,7 @@ class World:
         secrets.token_hex = lambda size: self.random.randbytes(size).hex()
         lifecycle.secrets = SimpleNamespace(token_hex=lambda _: self.job_id)
         lifecycle.Controller = lambda _: SimpleNamespace(run=lambda: None)
-        asyncio.open_connection, asyncio.start_server = self.network.open_connection, self.network.start_server
+        asyncio.open_connection, node.Door = self.network.open_connection, self.network.door
         os.unlink, os.replace = checked(os.unlink), checked(os.replace)
         tls.context = lambda *_, **__: None
         disk.lock, garbage.sweep = lambda *_: True, lambda: None

@@ -7,6 +7,7 @@ import json
 import os
 import zlib
 from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 import pytest
@@ -21,8 +22,9 @@ from outlast.apps.lammps.rehearsal import Rehearsal
 from outlast.control import job as jobs
 from outlast.control.narrate import narrate
 from outlast.control.status import status
-from outlast.errors import OutlastError
+from outlast.errors import OutlastError, UsageError
 from outlast.format import manifest, sealed
+from outlast.format.identity import CheckpointId
 from outlast.journal import log
 from outlast.journal.directory import JobDirectory
 from outlast.metrics.observed import ledger_of
@@ -30,6 +32,7 @@ from outlast.metrics.report import report
 from outlast.metrics.trace.report import trace_report
 from outlast.metrics.trace.subjects import read_trace
 from outlast.store.catalog import catalog
+from outlast.store.vault import Vault
 from outlast.wire import control, frames, requests, team, worker
 
 pytestmark = pytest.mark.timeout(900)
@@ -162,3 +165,12 @@ def test_traces(tmp_path, rows, junk):
         (path := tmp_path / "trace.csv").write_bytes("\n".join(["time,kind,name,event", *rows, ""]).encode() + tail)
         with suppress(OutlastError):
             assert json.dumps(msgspec.to_builtins(trace_report(read_trace(path), None)), allow_nan=False)
+
+
+def test_an_endless_trace_and_an_oversized_manifest_are_refused_unread(tmp_path):
+    with pytest.raises(UsageError, match="over 64 MiB"):
+        read_trace(Path("/dev/zero"))
+    (tmp_path / "1.0.1").mkdir()
+    with (tmp_path / "1.0.1" / "manifest.json").open("wb") as file:
+        file.truncate(1 << 40)
+    assert "larger than any manifest" in Vault(str(tmp_path), "job").survey()[1][CheckpointId(1, 0, 1)]

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import suppress
 
+from outlast.agent.door import Door
 from outlast.errors import CheckpointError, DamagedError, explain
 from outlast.format.identity import BLOCK, CheckpointId
 from outlast.format.sealed import SealedFile, hash_block
@@ -18,9 +19,6 @@ from outlast.wire.control import Peer
 from outlast.wire.requests import TOKEN_SIZE, Fetch, Ticket
 
 _TICKET_LIFE = 60.0
-_TOKEN_PATIENCE = 10.0
-_MOST_STRANGERS = 256
-"""Connections yet to show a token. The oldest makes room, so idle ones cannot use up our descriptors."""
 
 
 class UnreachableError(ConnectionError):
@@ -30,16 +28,12 @@ class UnreachableError(ConnectionError):
 class BulkServer:
     def __init__(self, host: str, shelf: Shelf) -> None:
         self._shelf = shelf
-        self._listener = socket.create_server(
-            (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=1024
-        )
-        self._listener.setblocking(False)
+        self._door = Door(host)
         if host.startswith("127."):
             # There is no network to be careful of, and a pacing algorithm such as BBR doubles the cost per byte.
             with suppress(OSError):
-                self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
+                self._door.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, b"reno")
         self._tickets: dict[bytes, tuple[SealedFile, range]] = {}
-        self._strangers: dict[socket.socket, asyncio.Task[None]] = {}
 
     def issue(self, fetch: Fetch) -> Ticket:
         try:
@@ -52,29 +46,17 @@ class BulkServer:
             range(fetch.first_block * BLOCK, min(fetch.end_block * BLOCK, source.seal.size)),
         )
         asyncio.get_running_loop().call_later(_TICKET_LIFE, self._expire, token)
-        return Ticket(source.seal, self._listener.getsockname()[1], token)
+        return Ticket(source.seal, self._door.port, token)
 
     async def serve(self) -> None:
-        while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:
-                await asyncio.sleep(0.1)
-                continue
-            if len(self._strangers) >= _MOST_STRANGERS:
-                self._strangers.pop(next(iter(self._strangers))).cancel()
-            self._strangers[connection] = asyncio.create_task(self._admit(connection))
-            await asyncio.sleep(0)
+        await self._door.serve(self._admit)
 
     async def _admit(self, connection: socket.socket) -> None:
         token, loop = b"", asyncio.get_running_loop()
         try:
-            with suppress(OSError):
-                async with asyncio.timeout(_TOKEN_PATIENCE):
-                    while len(token) < TOKEN_SIZE and (more := await loop.sock_recv(connection, TOKEN_SIZE)):
-                        token += more
+            while len(token) < TOKEN_SIZE and (more := await loop.sock_recv(connection, TOKEN_SIZE)):
+                token += more
         finally:
-            self._strangers.pop(connection, None)
             if ticket := self._tickets.pop(token, None):
                 threading.Thread(target=_send, args=(connection, *ticket), daemon=True).start()
             else:

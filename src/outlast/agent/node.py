@@ -14,6 +14,7 @@ from outlast import disk, garbage
 from outlast.agent import tpu
 from outlast.agent.attempt import Attempt
 from outlast.agent.bulk import BulkServer
+from outlast.agent.door import Door
 from outlast.agent.notices.lookout import Lookout
 from outlast.agent.relocation import relocated
 from outlast.agent.standbys import Bench
@@ -33,7 +34,6 @@ from outlast.wire.requests import Control, Fetch, Inspect, Lead, Leave, Peek, Re
 _IDLE_TICK = 1.0
 _SURVEY_PATIENCE = 120.0
 _SCRATCH_PATIENCE = 3.0
-_HANDSHAKE_PATIENCE = 10.0
 
 
 class Node:
@@ -61,23 +61,17 @@ class Node:
 
     async def run(self) -> str | None:
         """Returns the reason for ending, unless it was told to."""
-        server = await asyncio.start_server(
-            self._serve,
-            self._config.host,
-            self._config.port,
-            ssl=tls.context(Path(self._config.identity), server=True),
-            ssl_handshake_timeout=_HANDSHAKE_PATIENCE,
-            backlog=1024,
-        )
+        door = Door(self._config.host, self._config.port)
+        orders = door.serve_tls(tls.context(Path(self._config.identity), server=True), self._serve)
         for number in WARNINGS if SHIELD_VARIABLE in os.environ else ():
             asyncio.get_running_loop().add_signal_handler(number, self._warned)
-        serving = spawn(self._bulk.serve(), self._wake.set)
+        serving = [spawn(each, self._wake.set) for each in (orders, self._bulk.serve())]
         announce, scratch = Path(self._config.announce), os.open(self._shelf.sealed, os.O_RDONLY)
         # A job resumed from durable storage has the same id, and so the same scratch, as the run it continues.
         if not disk.lock(scratch, _SCRATCH_PATIENCE):
             return f"another agent is using {self._shelf.root}"
-        disk.write(announce, b"%d" % server.sockets[0].getsockname()[1], sync=False)
-        while not serving.done():
+        disk.write(announce, b"%d" % door.port, sync=False)
+        while not any(each.done() for each in serving):
             if self._leaving:
                 await self._leaving.wait()
                 return None
@@ -91,7 +85,7 @@ class Node:
             self._advance(relocated(self._control.received, self._config.moved))
             self._control.send(self._report)
             await wait_for(self._wake, self._attempt.tick if self._attempt else _IDLE_TICK)
-        return "the bulk server stopped"
+        return "it has stopped listening"
 
     def _warned(self) -> None:
         self._report = replace(self._report, signals=self._report.signals + 1)
