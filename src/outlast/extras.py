@@ -23,7 +23,8 @@ def lacking(extra: str, user: str) -> str | None:
 
     listed = (each for found in metadata.distributions(name="outlast") for each in found.requires or ())
     packages = [each.partition(";")[0].strip() for each in listed if re.search(rf"extra == .{extra}\b", each)]
-    return f"{user} needs the `{extra}` extra: {shlex.join([sys.executable, '-m', 'pip', 'install', *dict.fromkeys(packages)])}"
+    command = shlex.join([sys.executable, "-m", "pip", "install", *dict.fromkeys(packages)])
+    return f"{user} needs the `{extra}` extra: {command}"
 
 
 def require(extra: str, user: str) -> None:
