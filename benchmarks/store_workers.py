@@ -123,43 +123,23 @@ def protect(mebibytes, stay=None):
 
 
 def ddp():
-    """The same training under outlast and under torchrun, which uses torch.save."""
-    import torch
-    import torch.distributed as dist
+    from torch import distributed
+    from training import Training
 
-    dist.init_process_group("gloo")
-    rank, attempt = dist.get_rank(), os.environ["TORCHELASTIC_RESTART_COUNT"]
-    net = torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.ReLU(), torch.nn.Linear(512, 512))
-    model, optimizer = torch.nn.parallel.DistributedDataParallel(net), torch.optim.Adam(net.parameters())
-    state, ckpt, done = {"net": net, "optimizer": optimizer}, None, 0
-    if "OUTLAST_RANK" in os.environ:
-        import outlast
-
-        ckpt = outlast.Checkpointer(replicated=state)
-        done, _ = ckpt.restore(state)
-    elif Path("state.pt").exists():
-        saved = torch.load("state.pt")
-        done = saved.pop("step")
-        for name, each in saved.items():
-            state[name].load_state_dict(each)
-    Path(f"pid-{rank}").write_text(str(os.getpid()))
-    for step in range(done + 1, 10**9):
-        optimizer.zero_grad()
-        model(torch.randn(32, 512)).square().mean().backward()
-        optimizer.step()
-        if step == done + 1 and rank == 0:
+    training = Training(512, 32)
+    for step in range(training.done + 1, 10**9):
+        training.advance()
+        if step == training.done + 1 and training.rank == 0:
             with Path("first-steps").open("a") as file:
                 print(time.time(), file=file)
-        if ckpt:
-            ckpt.due(step)
-        if step == done + 5:
-            if ckpt:
-                ckpt.save(step, state)
-                ckpt.wait()
-            elif rank == 0:
-                torch.save({"step": step} | {name: each.state_dict() for name, each in state.items()}, "state.pt")
-            dist.barrier()
-            Path(f"saved-{attempt}").touch()
+        if training.ckpt:
+            training.ckpt.due(step)
+        if step == training.done + 5:
+            training.save(step)
+            if training.ckpt:
+                training.ckpt.wait()
+            distributed.barrier()
+            Path(f"saved-{os.environ['TORCHELASTIC_RESTART_COUNT']}").touch()
         time.sleep(0.02)
 
 
