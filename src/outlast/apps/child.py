@@ -4,11 +4,13 @@ import os
 import select
 import subprocess
 import termios
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from outlast.errors import UsageError, explain
 
+_LOOK_EVERY = 0.05
 _LAST_WORDS = 0.2
 """How long output is awaited after an exit, when something left behind keeps the stream open."""
 
@@ -70,6 +72,15 @@ class Child:
             return None
         code = self.process.returncode
         return code if code >= 0 else 128 - code
+
+    def watch(self, look: Callable[[], None]) -> int:
+        """Until the program has ended, with a call of `look` every so often, however much it writes."""
+        looked_at = 0.0
+        while (code := self.pump(_LOOK_EVERY)) is None:
+            if time.monotonic() >= looked_at + _LOOK_EVERY:
+                look()
+                looked_at = time.monotonic()
+        return code
 
     def _read(self, descriptor: int) -> None:
         data = b""

@@ -19,9 +19,6 @@ class Layout(NamedTuple):
     def frames_in(self, length: int) -> int:
         return max(0, length - self.header) // self.frame
 
-    def length_through(self, step: int) -> int:
-        return self.header + self.frame * max(0, (step - self.first_step) // self.interval + 1)
-
 
 def is_dcd(head: bytes) -> bool:
     return head[4:8] == b"CORD"

@@ -1,12 +1,14 @@
 """Files that grow as a simulation runs. A checkpoint records how far each had come, and a resume cuts it back."""
 
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import xxhash
 from msgspec import Struct
 
 from outlast.apps import dcd
+from outlast.apps.survey import is_accepted
 from outlast.errors import UsageError
 
 _TAIL = 1 << 16
@@ -38,11 +40,12 @@ def cut_back(path: Path, length: int) -> None:
         dcd.recount(path)
 
 
-def refusal(name: str) -> UsageError:
-    return UsageError(
-        f"{name} no longer holds what the job had written to it by the checkpoint, so it cannot be continued. "
-        "Put it back, start over with --fresh, or name it in checkpoint.accept_loss to go on without that part"
-    )
+def require_loss_accepted(name: str, accepted: Iterable[str]) -> None:
+    if not is_accepted(accepted, name, Path(name).name):
+        raise UsageError(
+            f"{name} no longer holds what the job had written to it by the checkpoint, so it cannot be continued. "
+            "Put it back, start over with --fresh, or name it in checkpoint.accept_loss to go on without that part"
+        )
 
 
 def set_aside(path: Path) -> None:
@@ -57,11 +60,18 @@ def write_all(descriptor: int, data: bytes) -> None:
         data = data[os.write(descriptor, data) :]
 
 
-def _tail(path: Path, length: int) -> str:
-    data = b""
-    if length and path.is_file():
+def digest_tail(path: Path, start: int, end: int) -> str:
+    """Of the last bytes between these offsets. Checkpoints store it, so which bytes count must not change."""
+    data, start = b"", max(start, end - _TAIL)
+    if start < end and path.is_file():
         with path.open("rb") as file:
-            start = max(dcd.COUNTS_END * dcd.is_dcd(file.read(8)), length - _TAIL)
             file.seek(start)
-            data = file.read(max(0, length - start))
+            data = file.read(end - start)
     return xxhash.xxh3_64_hexdigest(data)
+
+
+def _tail(path: Path, length: int) -> str:
+    if not length or not path.is_file():
+        return digest_tail(path, 0, 0)
+    with path.open("rb") as file:
+        return digest_tail(path, dcd.COUNTS_END * dcd.is_dcd(file.read(8)), length)

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Protocol, cast
 
 from outlast.spec import programs
-from outlast.spec.model import Spec
 from outlast.spec.programs import Invocation
 
 if TYPE_CHECKING:
     from outlast.apps.session import Session
+    from outlast.spec.model import Spec
 
 TITLES = {"lammps": "LAMMPS", "gromacs": "GROMACS", "namd": "NAMD"}
 WAY_OUT = "Set app to generic: outlast then restarts the command as it is, and checkpoint.files protects what it saves"
@@ -53,7 +53,7 @@ def adapter(app: str) -> Adapter:
     return cast("Adapter", import_module(f"outlast.apps.{app}.adapter"))
 
 
-def survey(spec: Spec) -> Survey | None:
+def survey(spec: "Spec") -> Survey | None:
     """None where the shell has a say in what runs: the adapter then tells what it finds as it starts."""
     if spec.app == "generic" or not programs.is_simple(spec.command):
         return None

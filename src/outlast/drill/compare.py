@@ -1,7 +1,7 @@
 """Comparing what two runs wrote."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,13 +48,9 @@ def compare(unbroken: Stage, broken: Stage, patterns: Sequence[str]) -> list[Com
     if not patterns:
         return _compare_simulations(unbroken, broken)
     expected, found = results(unbroken, patterns, required=True), results(broken, patterns, required=False)
-
-    def difference(name: str) -> str | None:
-        if name not in expected or name not in found:
-            return f"written only by the run with{'out' if name in expected else ''} faults"
-        return _first_difference(unbroken.workdir / name, broken.workdir / name)
-
-    return [Comparison(name, difference(name)) for name in sorted(expected | found)]
+    return _side_by_side(
+        expected, found, lambda name: _first_difference(unbroken.workdir / name, broken.workdir / name)
+    )
 
 
 def _compare_simulations(unbroken: Stage, broken: Stage) -> list[Comparison]:
@@ -71,13 +67,16 @@ def _compare_simulations(unbroken: Stage, broken: Stage) -> list[Comparison]:
     expected, found = digests(unbroken), digests(broken)
     if not expected:
         raise UsageError("the job wrote nothing that outlast knows how to compare. Name its results with --compare")
+    return _side_by_side(set(expected), set(found), lambda name: None if expected[name] == found[name] else "differs")
 
-    def difference(name: str) -> str | None:
-        if name not in expected or name not in found:
-            return f"written only by the run with{'out' if name in expected else ''} faults"
-        return None if expected[name] == found[name] else "differs"
 
-    return [Comparison(name, difference(name)) for name in sorted(expected | found)]
+def _side_by_side(expected: set[str], found: set[str], difference: Callable[[str], str | None]) -> list[Comparison]:
+    def judged(name: str) -> str | None:
+        if name in expected and name in found:
+            return difference(name)
+        return f"written only by the run with{'out' if name in expected else ''} faults"
+
+    return [Comparison(name, judged(name)) for name in sorted(expected | found)]
 
 
 def _first_difference(one: Path, other: Path) -> str | None:

@@ -13,7 +13,6 @@ from outlast.drill.compare import Comparison, compare, require_within, results
 from outlast.drill.faults import FAULTS, Fault
 from outlast.drill.stage import Stage
 from outlast.errors import OutlastError
-from outlast.journal import events as ev
 from outlast.journal import log
 from outlast.spec.model import Every, Spec
 from outlast.units import format_duration, listing
@@ -69,7 +68,7 @@ class Drill:
 
         self._audience.say("Running it again, with faults.")
         broken = self.stage("broken", every)
-        steps = self._saved_steps(unbroken, every)
+        steps = self._steps_to_strike_at(unbroken, every)
         chosen = {steps[int(fault.share * (len(steps) - 1))]: fault for fault in FAULTS}
         delay = min(_LONGEST_DELAY, state.uptime / len(steps) / 3)
         _, struck = self.play(broken, sorted(chosen.items()), delay)
@@ -92,9 +91,8 @@ class Drill:
             )
         return stage
 
-    def _saved_steps(self, stage: Stage, every: Every) -> Sequence[int]:
-        events = (entry.event for entry in log.read(stage.directory.journal))
-        seen = sorted({event.checkpoint.step for event in events if isinstance(event, ev.CheckpointReached)})
+    def _steps_to_strike_at(self, stage: Stage, every: Every) -> Sequence[int]:
+        seen = stage.saved_steps()
         interval = int(every.amount)
         # A simulation's checkpoints may fall between the multiples.
         regular = every.kind == "steps" and not any(step % interval for step in seen)

@@ -13,6 +13,8 @@ from outlast.control import job as jobs
 from outlast.control import lifecycle
 from outlast.control.job import Audience, HeldJob, Live
 from outlast.control.state import State
+from outlast.journal import events as ev
+from outlast.journal import log
 from outlast.journal.directory import HOME, JobDirectory
 from outlast.spec.model import Capacity, Every, Spec
 
@@ -57,6 +59,10 @@ class Stage:
     def was_written(self, path: Path) -> bool:
         return self.untouched.get(path) != _fingerprint(path)
 
+    def saved_steps(self) -> list[int]:
+        events = (entry.event for entry in log.read(self.directory.journal))
+        return sorted({event.checkpoint.step for event in events if isinstance(event, ev.CheckpointReached)})
+
     def run(self, stalls: Mapping[int, int]) -> Generator[tuple[State, Live]]:
         """Start the job and watch it until it has ended. Nothing of it is left running afterwards."""
         with HeldJob(self.directory, self._audience) as job:
@@ -70,12 +76,14 @@ class Stage:
         finally:
             controller.kill()
             controller.wait()
-            with HeldJob(self.directory, _Nobody()) as job:
+            with HeldJob(self.directory, Nobody()) as job:
                 job.load()
                 lifecycle.end(job, "cancel")
 
 
-class _Nobody:
+class Nobody:
+    """An audience that is told nothing."""
+
     def say(self, *_: object, **__: object) -> None:
         pass
 

@@ -13,7 +13,7 @@ from outlast.apps.gromacs.simulation import RESUME_TPR, Simulation, State
 from outlast.apps.gromacs.tpr import Plan
 from outlast.apps.session import Session
 from outlast.apps.survey import Finding, Survey, is_accepted
-from outlast.errors import SimulationError, UsageError
+from outlast.errors import UsageError
 from outlast.spec.programs import Invocation
 
 
@@ -142,9 +142,11 @@ def _resumed(invocation: Invocation, options: Options, session: Session, digests
 
 def _run_as_it_is(invocation: Invocation, session: Session, obstacle: Finding) -> int:
     mdrun = Mdrun([*invocation.program, *invocation.arguments], invocation.binary, session.screen.write, verbose=True)
-    while (code := mdrun.child.pump(0.1)) is None:
+
+    def look() -> None:
         session.alive()
         session.hold(str(obstacle) if session.wanted else None)
-    if complaint := mdrun.complaint:
-        raise SimulationError(f"GROMACS: {complaint}")
+
+    code = mdrun.child.watch(look)
+    mdrun.require_no_complaint()
     return code

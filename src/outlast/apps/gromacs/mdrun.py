@@ -10,6 +10,7 @@ from pathlib import Path
 from outlast import processes
 from outlast.apps import outputs
 from outlast.apps.child import Child
+from outlast.errors import SimulationError
 
 _MARK = "OUTLAST_MDRUN"
 _STDERR = 2
@@ -34,11 +35,11 @@ class Mdrun:
     def ran_out_of_time(self) -> bool:
         return b"Run time exceeded" in self._said
 
-    @property
-    def complaint(self) -> str | None:
-        """Of its input."""
+    def require_no_complaint(self) -> None:
+        """Of its input, which another try would not mend."""
         found = _COMPLAINT.search(self._said.decode(errors="replace"))
-        return " ".join(f"{found[1]}: {found[2]}".split()) if found and not _OF_THE_MACHINE.search(found[2]) else None
+        if found and not _OF_THE_MACHINE.search(found[2]):
+            raise SimulationError(" ".join(f"GROMACS: {found[1]}: {found[2]}".split()))
 
     def stop(self) -> None:
         """The ranks are told, not their launcher, which would kill them before they had saved."""

@@ -17,14 +17,12 @@ from outlast.apps.gromacs import cpt, tpr
 from outlast.apps.gromacs.mdrun import Mdrun
 from outlast.apps.gromacs.options import Options
 from outlast.apps.session import Session
-from outlast.apps.survey import is_accepted
-from outlast.errors import CheckpointError, SimulationError
+from outlast.errors import CheckpointError
 from outlast.interval import daly
 from outlast.spec.programs import Invocation
 
 RESUME_CPT, RESUME_TPR, _UNWANTED_GRO = ".outlast-resume.cpt", ".outlast-resume.tpr", ".outlast-unwanted.gro"
 _LONGER_TPR = ".outlast-longer.tpr"
-_LOOK_EVERY = 0.05
 _SETTLES_IN = 0.5
 """Coupled simulations rename their files together, so a set that stays uneven for this long is meant to be."""
 _NEVER = 1e7
@@ -64,8 +62,7 @@ class Simulation:
         listed = [(folder, each) for folder in self._folders for each in cpt.outputs_in(folder / RESUME_CPT)]
         broken = [os.path.normpath(folder / each.name) for folder, each in listed if not each.is_intact(folder)]
         for name in broken if self._state.appends else ():
-            if not is_accepted(self._session.settings.accept_loss, name, Path(name).name):
-                raise outputs.refusal(name)
+            outputs.require_loss_accepted(name, self._session.settings.accept_loss)
             self._session.warn(f"{name} is not as the job left it, so from here on mdrun writes numbered parts")
         self._state.appends &= not broken
         # When it appends, mdrun does this itself.
@@ -92,8 +89,7 @@ class Simulation:
             code = self._watch(mdrun)
             for folder in self._folders:
                 (folder / _UNWANTED_GRO).unlink(missing_ok=True)
-            if complaint := mdrun.complaint:
-                raise SimulationError(f"GROMACS: {complaint}")
+            mdrun.require_no_complaint()
             if not (code or until or (mdrun.ran_out_of_time and state.last is not None)):
                 break
             self._take_new(has_ended=True)
@@ -118,11 +114,10 @@ class Simulation:
             )
 
     def _watch(self, mdrun: Mdrun) -> int:
-        session, looked_at, step = self._session, 0.0, None
-        while (code := mdrun.child.pump(_LOOK_EVERY)) is None:
-            if time.monotonic() < looked_at + _LOOK_EVERY:
-                continue
-            looked_at = time.monotonic()
+        session, step = self._session, None
+
+        def look() -> None:
+            nonlocal step
             if mdrun.step != step:
                 self._report(step := mdrun.step)
             elif step is None:
@@ -131,7 +126,8 @@ class Simulation:
                 self._take_new(has_ended=False)
             if session.urgent:
                 mdrun.stop()
-        return code
+
+        return mdrun.child.watch(look)
 
     def _report(self, step: int | None) -> None:
         state = self._state

@@ -41,22 +41,13 @@ def read(invocation: Invocation, paths: list[Path], home: Path, *, may_launch: b
 
 
 def lengthen(invocation: Invocation, source: Path, target: Path, last: int) -> None:
-    plan = read(invocation, [source], Path(), may_launch=True)
-    for tool, env in _tools(invocation, may_launch=True) if plan else ():
-        assert plan
-        words = [
-            "-nobackup",
-            "convert-tpr",
-            "-s",
-            str(source),
-            "-o",
-            str(target),
-            "-nsteps",
-            str(last - plan.first_step),
-        ]
-        with suppress(OSError):
-            if not subprocess.run([*tool, *words], env=env, stdin=subprocess.DEVNULL, capture_output=True).returncode:
-                return
+    if plan := read(invocation, [source], Path(), may_launch=True):
+        words = ["convert-tpr", "-s", str(source), "-o", str(target), "-nsteps", str(last - plan.first_step)]
+        for tool, env in _tools(invocation, may_launch=True):
+            with suppress(OSError):
+                argv = [*tool, "-nobackup", *words]
+                if not subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True).returncode:
+                    return
     raise UsageError(
         f"the simulations are at different steps, which -nsteps cannot express. Put the length into {source}"
     )

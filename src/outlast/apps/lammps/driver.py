@@ -85,9 +85,7 @@ class Driver:
         self._workspace.will_read(name, self.flow.place)
         if name in self._state.files.inputs:
             self._session.stage.scripts[name] = self._state.files.inputs[name]
-        if self._state.included.get(name) != text:
-            self._state.included[name] = text
-            self._state.mentioned |= care.mentions_in(text)
+        self._state.note_included(name, text)
         return Frame(name, text)
 
     def echo(self, text: str) -> None:

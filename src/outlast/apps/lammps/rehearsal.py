@@ -92,7 +92,8 @@ class Rehearsal:
             self._is_sure = False
         elif name not in self.state.files.written:
             self.read[name] = None
-        return Frame(name, self._remember(name, text or ""))
+        self.state.note_included(name, text or "")
+        return Frame(name, text or "")
 
     def echo(self, text: str) -> None:
         self._lines += 1
@@ -104,13 +105,8 @@ class Rehearsal:
         for word in re.findall(r"\b(?:include|jump)\s+([^\s\"'$]+)", text):
             name = files.named(cwd, word)
             if name not in self.state.included and (found := self._text_of(name)):
-                self._preload(self._remember(name, found), cwd)
-
-    def _remember(self, name: str, text: str) -> str:
-        if self.state.included.get(name) != text:
-            self.state.included[name] = text
-            self.state.mentioned |= care.mentions_in(text)
-        return text
+                self.state.note_included(name, found)
+                self._preload(found, cwd)
 
     def _text_of(self, name: str) -> str | None:
         with suppress(OSError, ScriptError):

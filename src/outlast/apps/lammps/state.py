@@ -4,7 +4,7 @@ import re
 
 from msgspec import Struct, field
 
-from outlast.apps.lammps.care import Context
+from outlast.apps.lammps.care import Context, mentions_in
 from outlast.apps.lammps.flow import Position
 from outlast.apps.lammps.setup import Setup, Words
 from outlast.apps.lammps.syntax import integer
@@ -115,6 +115,11 @@ class State(Struct):
     def context(self) -> Context:
         may_halt = any(fix.style == "halt" for fix in self.setup.of_kind("fix"))
         return Context(self.mentioned, may_halt, self.clock.kept_by_lammps, self.ahead)
+
+    def note_included(self, name: str, text: str) -> None:
+        if self.included.get(name) != text:
+            self.included[name] = text
+            self.mentioned |= mentions_in(text)
 
     def ahead(self) -> str:
         text = "\n".join([*(self.run.commands if self.run else []), self.position.ahead()])

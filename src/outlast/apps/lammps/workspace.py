@@ -15,7 +15,6 @@ from outlast.apps.lammps.setup import Definition, Words
 from outlast.apps.lammps.state import State
 from outlast.apps.ledger import Ledger
 from outlast.apps.session import Session
-from outlast.apps.survey import is_accepted
 from outlast.errors import SimulationError, UsageError, explain
 
 
@@ -43,9 +42,8 @@ class Workspace:
         self._files.inputs = now
         broken = [name for name, mark in marks.items() if not outputs.is_intact(Path(name), mark)]
         for name in broken:
-            is_text = name in (self._files.log, self._screen)
-            if not is_text and not is_accepted(settings.accept_loss, name, Path(name).name):
-                raise outputs.refusal(name)
+            if name not in (self._files.log, self._screen):
+                outputs.require_loss_accepted(name, settings.accept_loss)
         for name, mark in marks.items():
             if name in broken:
                 self._session.warn(f"{name} is not as the job left it, and begins anew at the checkpoint")

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import struct
-import time
 from collections.abc import Iterable
 from importlib.resources import files
 from pathlib import Path
@@ -17,30 +16,21 @@ from outlast.apps.namd.configuration import CommandLine
 from outlast.apps.namd.notes import Notes
 from outlast.apps.namd.simulation import Simulation, State
 from outlast.apps.session import Session
-from outlast.apps.survey import Finding, Survey, is_accepted
+from outlast.apps.survey import Survey
 from outlast.errors import SimulationError
 from outlast.spec.programs import Invocation
 
-_LOOK_EVERY = 0.05
 _USUAL_INTERVAL = 1000
 _OF_THE_MACHINE = re.compile(r"CUDA|[Mm]emory|No space|quota|Input/output|Stale")
-_NOT_IDENTICAL = (
-    "NAMD's restart files hold no random state, so a resumed run agrees with an unbroken one only statistically"
-)
 
 
 def survey(invocation: Invocation, home: Path, stdin: str | None, accepted: tuple[str, ...]) -> Survey:
-    line = configuration.parse(invocation.arguments, home)
-    found = configuration.survey(line, home, accepted)
-    found.findings.append(Finding(line.files[-1], _NOT_IDENTICAL))
-    return found
+    return configuration.survey(configuration.parse(invocation.arguments, home), home, accepted)
 
 
 def run(invocation: Invocation, session: Session) -> int:
-    line, found = (
-        configuration.parse(invocation.arguments, Path()),
-        survey(invocation, Path(), None, session.settings.accept_loss),
-    )
+    line = configuration.parse(invocation.arguments, Path())
+    found = configuration.survey(line, Path(), session.settings.accept_loss)
     session.tell(found.findings)
     folder, saved = session.shared / "namd", stored.decode(session.saved, State) if session.saved else None
     session.stage.scripts = {name: found.inputs[name] for name in line.files}
@@ -58,11 +48,7 @@ def run(invocation: Invocation, session: Session) -> int:
     session.progress(session.stage.steps, found.total_steps)
     child = Child([*invocation.program, *line.passed_on, os.path.relpath(folder / "outlast.namd")], {}, simulation.hear)
     child.close_input()
-    looked_at = 0.0
-    while (code := child.pump(_LOOK_EVERY)) is None:
-        if time.monotonic() >= looked_at + _LOOK_EVERY:
-            simulation.look()
-            looked_at = time.monotonic()
+    code = child.watch(simulation.look)
     if simulation.complaint and not _OF_THE_MACHINE.search(simulation.complaint):
         raise SimulationError(f"{line.files[-1]}: {simulation.complaint}")
     if code or simulation.complaint:
@@ -89,8 +75,7 @@ def _restore(session: Session, saved: State) -> dict[str, str]:
         raise inputs.refusal(names)
     for name, extent in saved.outputs.items():
         if not trajectories.fold(Path(name), extent):
-            if not is_accepted(settings.accept_loss, name, Path(name).name):
-                raise outputs.refusal(name)
+            outputs.require_loss_accepted(name, settings.accept_loss)
             session.warn(f"{name} is not as the job left it, and begins anew at the checkpoint")
             for path in (Path(name), trajectories.earlier_part(Path(name))):
                 outputs.set_aside(path)

@@ -25,6 +25,9 @@ HOLDS = {
     ),
     **dict.fromkeys(("dcdfile", "veldcdfile", "forcedcdfile", "xstfile"), "is changed between stages"),
 }
+_NOT_IDENTICAL = (
+    "NAMD's restart files hold no random state, so a resumed run agrees with an unbroken one only statistically"
+)
 _SWITCHED_ON = r"(?i:(tclforces|tclbc|tmd|alch|accelmdg|qmforces|freeenergy)[\s=]+(?:on|yes|true)\b)"
 _HOLDING = re.compile(
     rf"(?:^|[\[{{;])\s*(?:(callback|measure|colvarvalue|coorfile|checkpoint)(?![\w.])|{_SWITCHED_ON})"
@@ -91,6 +94,7 @@ def survey(line: CommandLine, home: Path, accepted: tuple[str, ...]) -> Survey:
     if is_straight and all(re.fullmatch(r"-?\d+", each) for each in lengths):
         found.total_steps = sum(map(int, lengths))
     found.inputs = {name: inputs.digest(home / name) for name in read}
+    found.findings.append(Finding(line.files[-1], _NOT_IDENTICAL))
     return found
 
 

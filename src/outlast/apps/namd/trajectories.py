@@ -7,13 +7,12 @@ import os
 import re
 from pathlib import Path
 
-import xxhash
 from msgspec import Struct
 
 from outlast import disk
-from outlast.apps import dcd
+from outlast.apps import dcd, outputs
 
-_TAIL = 1 << 16
+_FIRST_REACH = 1 << 16
 
 
 class Extent(Struct, frozen=True):
@@ -89,7 +88,7 @@ def _repeated(path: Path, resumed_at: int | None) -> int:
 
 def _through_step(path: Path, step: int) -> int:
     with path.open("rb") as file:
-        end, reach = file.seek(0, os.SEEK_END), _TAIL
+        end, reach = file.seek(0, os.SEEK_END), _FIRST_REACH
         while True:
             file.seek(start := max(0, end - reach))
             rows = re.finditer(
@@ -117,13 +116,8 @@ def _holds(path: Path, end: int, new: int, tail: str) -> bool:
 
 
 def _tail(path: Path, end: int, new: int) -> str:
-    data = b""
-    if new:
-        with path.open("rb") as file:
-            # Not the very start, where a DCD file counts its frames.
-            file.seek(start := end - min(_TAIL, max(0, new - dcd.COUNTS_END)))
-            data = file.read(end - start)
-    return xxhash.xxh3_64_hexdigest(data)
+    """Not the very start, where a DCD file counts its frames."""
+    return outputs.digest_tail(path, end - new + dcd.COUNTS_END, end)
 
 
 def _size(path: Path) -> int:
