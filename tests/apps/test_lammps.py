@@ -254,6 +254,28 @@ def test_a_line_that_is_run_again_cannot_put_a_later_stages_file_over_a_result(l
     assert same_files(lab.work, expected, "1.txt", "2.txt")
 
 
+def test_a_shell_line_still_finds_the_file_that_it_may_write_over(lab):
+    lines = """print first file a.txt screen no
+print kept file b.txt screen no
+run 150
+shell cat a.txt > copy.txt && echo second > a.txt
+shell test -e nothing && echo lost > b.txt
+shell echo dash > -c.txt
+"""
+    script(lab, SYSTEM + lines + WAIT)
+    expected = bare(lab, "lmp -in in.job")
+    assert (expected / "copy.txt").read_text() == "first\n"
+    lab.hold_at(0)
+    run = lab.start("run")
+    lab.reaches("protected", 100)
+    until((lab.work / "-c.txt").exists)
+    kill_the_worker(lab)
+    (lab.work / "hold").unlink()
+    run.ends_with(0)
+    assert origins(lab) == [None, 100]
+    assert same_files(lab.work, expected, "a.txt", "b.txt", "copy.txt", "-c.txt")
+
+
 def test_wrapped_commands_side_by_side_end_the_job(lab):
     script(lab, ENDLESS, command="lmp -in in.job & lmp -in in.job; wait", shell=True)
     assert "two wrapped commands were started at once" in lab.outlast("run", code=2).err

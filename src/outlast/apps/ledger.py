@@ -1,6 +1,6 @@
 """Undoing what a simulation did to files after the checkpoint that it resumes from.
 
-Each change is written down before it is made. A file that is about to be written over is moved here first.
+Each change is written down before it is made. A file that is about to be written over is kept here first.
 """
 
 import json
@@ -44,13 +44,20 @@ class Ledger:
         if name not in self._replaced:
             self._write("line", name, [Path(name).stat().st_size if Path(name).exists() else None, os.fsdecode(line)])
 
-    def will_replace(self, name: str, *, precious: bool) -> None:
-        """`precious` if the job wrote or read it. Anything else there is left over, and goes as it always would."""
+    def will_replace(self, name: str, *, precious: bool, in_place: bool = False) -> None:
+        """`precious` if the job wrote or read it. Anything else there is left over, and goes as it always would.
+
+        `in_place` leaves the file where it is and keeps a copy, for a command that may read it or leave it alone.
+        """
         if name in self._replaced:
             return
         self._replaced.add(name)
         if not os.path.lexists(name):
             self._write("create", name, None)
+        elif precious and in_place and Path(name).is_file():
+            self._write("keep", os.path.realpath(name), backup := self._backup())
+            disk.copy(Path(name), Path(backup))
+            shutil.copymode(name, backup)
         elif precious and Path(name).is_file():
             self.move(os.path.realpath(name), self._backup(), kept=True)
 

@@ -79,7 +79,7 @@ class Workspace:
         if name not in self._files.written and name not in self._files.inputs and not made_by_shell:
             self._files.inputs[name] = self._digest(name)
 
-    def will_write(self, name: str, *, appends: bool, line: str | None = None) -> None:
+    def will_write(self, name: str, *, appends: bool, line: str | None = None, in_place: bool = False) -> None:
         if not files.is_ordinary(name):
             return
         if appends and line is not None:
@@ -88,7 +88,8 @@ class Workspace:
             self._ledger.will_append(name)
             self._files.appended.add(name)
         else:
-            self._ledger.will_replace(name, precious=name in self._files.written or name in self._files.inputs)
+            precious = name in self._files.written or name in self._files.inputs
+            self._ledger.will_replace(name, precious=precious, in_place=in_place)
             self._files.stale.discard(name)
         self._files.written.add(name)
         self._files.inputs.pop(name, None)
@@ -112,10 +113,10 @@ class Workspace:
                     names[0], str(Path(names[1], Path(names[0]).name)) if Path(names[1]).is_dir() else names[1]
                 )
             case "cp" if len(names) == 2 and not Path(names[1]).is_dir():
-                self.will_write(names[1], appends=False)
+                self.will_write(names[1], appends=False, in_place=True)
         for sign, word in pairwise(words):
-            if sign in (">", ">>") and (name := files.named(self._files.cwd, word)) not in names[: names.index(name)]:
-                self.will_write(name, appends=sign == ">>")
+            if sign in (">", ">>"):
+                self.will_write(files.named(self._files.cwd, word), appends=sign == ">>", in_place=True)
         self._shell_ran_at = self._shell_ran_at or time.time() - 1
 
     def ran_shell(self) -> None:
