@@ -23,8 +23,8 @@ from outlast.apps.lammps.comparing import comparable
 from outlast.apps.survey import survey
 from outlast.drill.drill import Drill
 from outlast.drill.faults import Fault, kill_a_worker
+from outlast.drill.stage import Nobody
 from outlast.errors import OutlastError, UsageError
-from outlast.journal import events, log
 from outlast.spec.load import Override, load
 from outlast.spec.model import Every
 
@@ -60,13 +60,6 @@ class Result(NamedTuple):
     verdict: str
     """exact, held, refused, no run (nothing to cut), not run (by this build), or WRONG."""
     detail: str = ""
-
-
-class Silence:
-    def say(self, *_, **__):
-        pass
-
-    event = progress = say
 
 
 def copy_of(script, folder, divisor):
@@ -129,7 +122,8 @@ def jolt(bare, cut):
     return max((abs(a - b) / max(a, b) for a, b in energies if a != b), default=0.0)
 
 
-def try_out(script, root, lmp=("lmp",), patience=2.5, divisors=(1, 5, 25, 250, 2500, 25000), seed=0):
+def try_out(script, root, lmp=("lmp",), patience=2.5, divisors=(1, 5, 25, 250, 2500, 25000), seed=0, *, jolts=False):
+    """`jolts` adds a run, for a remark on how far a cut moves the trajectory. No verdict depends on that."""
     name = f"{script.parent.relative_to(EXAMPLES) if script.is_relative_to(EXAMPLES) else 'cases'}/{script.name}"
     if _REACHES_OUT.search(script.read_text(errors="replace")):
         return Result(name, "not run", "it talks to another program")
@@ -150,13 +144,13 @@ def try_out(script, root, lmp=("lmp",), patience=2.5, divisors=(1, 5, 25, 250, 2
     copy_of(script, source, divisor)
     found = survey(spec)
     try:
-        return Result(name, *_compare(spec, root, found, random.Random(f"{name} {seed}")))
+        return Result(name, *_compare(spec, root, found, random.Random(f"{name} {seed}"), jolts))
     except OutlastError as error:
         return Result(name, "WRONG", " ".join(str(error).split())[-600:])
 
 
-def _compare(spec, root, found, chance):
-    drill = Drill(root, spec, root / "none", (), Silence())
+def _compare(spec, root, found, chance, jolts):
+    drill = Drill(root, spec, root / "none", (), Nobody())
     off = drill.stage("off", Every("never"))
     state, _ = drill.play(off, [])
     source = Path(spec.workdir)
@@ -173,8 +167,7 @@ def _compare(spec, root, found, chance):
     every = Every("steps", max(1, int(state.step / chance.uniform(4, 7))))
     unbroken = drill.stage("unbroken", every)
     drill.play(unbroken, [])
-    reached = (entry.event for entry in log.read(unbroken.directory.journal))
-    saved = sorted({event.checkpoint.step for event in reached if isinstance(event, events.CheckpointReached)})
+    saved = unbroken.saved_steps()
     held = "; ".join(
         dict.fromkeys(
             re.sub(r" has .*| is always .*|\. No .*", "", each.message) for each in found.findings if each.holds
@@ -183,10 +176,8 @@ def _compare(spec, root, found, chance):
     expected = digests(unbroken.workdir, untouched)
     if set(expected) != set(bare):
         return "WRONG", f"checkpoints change which files are written: {sorted(set(expected) ^ set(bare))[:3]}"
-    late = drill.stage("late", Every("steps", int(state.step * chance.uniform(0.55, 0.95))))
-    drill.play(late, [])
-    jolts = [jolt(root / "bare", each.workdir) for each in (unbroken, late)]
-    note = "other steps than bare" if None in jolts else f"jolt {max(jolts):.0e}"
+    late = Every("steps", int(state.step * chance.uniform(0.55, 0.95)))
+    notes = [_note_on_jolts(drill, root / "bare", unbroken, late)] if jolts else []
     if not saved and not held:
         return "no run", "a single minimization"
 
@@ -196,8 +187,15 @@ def _compare(spec, root, found, chance):
     gap = state.uptime * every.amount / state.step
     _, struck = drill.play(broken, [(step, fault) for step in kills], chance.uniform(0, gap) * (len(saved) > 1))
     if different := _differing(expected, digests(broken.workdir, untouched)):
-        return "WRONG", f"{different} differs after kills at {kills} ({note})"
-    return "held" if held else "exact", "; ".join(filter(None, [held, f"{len(struck)} kills", note]))
+        return "WRONG", "; ".join([f"{different} differs after kills at {kills}", *notes])
+    return "held" if held else "exact", "; ".join(filter(None, [held, f"{len(struck)} kills", *notes]))
+
+
+def _note_on_jolts(drill, bare, unbroken, every):
+    late = drill.stage("late", every)
+    drill.play(late, [])
+    jolts = [jolt(bare, each.workdir) for each in (unbroken, late)]
+    return "other steps than bare" if None in jolts else f"jolt {max(jolts):.0e}"
 
 
 def _differing(one, other):
@@ -206,7 +204,7 @@ def _differing(one, other):
 
 def _try_in_a_folder(script, lmp, seed, keep):
     root = Path(tempfile.mkdtemp(prefix="outlast-corpus-"))
-    result = try_out(script, root, lmp, seed=seed)
+    result = try_out(script, root, lmp, seed=seed, jolts=True)
     if result.verdict == "WRONG" or keep:
         result = result._replace(detail=f"{result.detail} [{root}]")
     else:

@@ -6,6 +6,7 @@ import subprocess
 from lab import kill, until
 
 from outlast import processes
+from outlast.journal import events, log
 
 
 def job(lab, command, every, **keys):
@@ -35,7 +36,8 @@ def kill_the_worker(lab):
 
 
 def origins(lab):
-    return [event["origin"] and event["origin"][2] for event in lab.events("attempt_running")]
+    found = (entry.event for entry in log.read(lab.directory().journal))
+    return [event.origin and event.origin.step for event in found if isinstance(event, events.AttemptRunning)]
 
 
 def same_files(one, other, *names):

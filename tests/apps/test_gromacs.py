@@ -17,8 +17,21 @@ def lab(lab):
     require(shutil.which("gmx"), "GROMACS")
     lab.env |= ENV
     lab.example("gromacs")
-    shell(lab, "./prepare.sh")
     return lab
+
+
+@pytest.fixture
+def liquid(lab):
+    """The example as it is: slow enough for a test to step in before a few thousand steps have passed."""
+    shell(lab, "./prepare.sh")
+
+
+@pytest.fixture
+def vapour(lab):
+    """The example with few molecules and a coarse mesh, for tests that need no time to step in."""
+    with (lab.work / "water.mdp").open("a") as settings:
+        settings.write("fourierspacing = 0.24\n")
+    shell(lab, (lab.work / "prepare.sh").read_text().replace(" solvate ", " solvate -maxsol 30 "))
 
 
 def shell(lab, line):
@@ -41,28 +54,30 @@ def suspend_an_endless_run(lab, command=f"{MDRUN} -nsteps -1"):
     return lab.status()["checkpoint"]["durable"]["step"]
 
 
-def test_kills_leave_the_outputs_of_a_bare_run(lab):
-    expected = bare(lab, f"{MDRUN} -nsteps 6000")
-    job(lab, f"{MDRUN} -nsteps 6000 -cpt 5", "0.1s")
+def test_kills_leave_the_outputs_of_a_bare_run(lab, liquid):
+    expected = bare(lab, f"{MDRUN} -nsteps 3600")
+    job(lab, f"{MDRUN} -nsteps 3600 -cpt 5", "0.1s")
     run = lab.start("run")
-    for attempt, step in enumerate((500, 2000), 1):
-        assert lab.reaches("protected", step, attempt)["total_steps"] == 6000
+    for attempt, step in enumerate((300, 1000), 1):
+        assert lab.reaches("protected", step, attempt)["total_steps"] == 3600
         kill_the_worker(lab)
     run.ends_with(0)
-    assert origins(lab)[2] >= 2000
+    assert origins(lab)[2] >= 1000
     assert same_files(lab.work, expected, *RESULTS)
     assert list(lab.work.glob(".outlast-*")) == []
 
 
-def test_a_drill_at_fixed_steps_finds_the_outputs_by_itself(lab):
+@pytest.mark.slow
+def test_a_drill_at_fixed_steps_finds_the_outputs_by_itself(lab, vapour):
     job(lab, MDRUN, "500 steps")
     found = lab.json("drill")
     assert (found["identical"], len(found["faults"])) == (True, 2)
     assert {each["path"] for each in found["files"]} == set(RESULTS)
 
 
-@pytest.mark.parametrize(("options", "every"), [("", "700 steps"), ("-maxh 0.0002", "1h"), ("-cpnum", "0.2s")])
-def test_stopping_and_going_on_changes_nothing(lab, options, every):
+@pytest.mark.slow
+@pytest.mark.parametrize(("options", "every"), [("", "700 steps"), ("-maxh 0.00002", "1h"), ("-cpnum", "0.02s")])
+def test_stopping_and_going_on_changes_nothing(lab, vapour, options, every):
     expected = bare(lab, MDRUN)
     job(lab, f"{MDRUN} {options}", every)
     lab.outlast("run")
@@ -70,14 +85,16 @@ def test_stopping_and_going_on_changes_nothing(lab, options, every):
     assert same_files(lab.work, expected, *RESULTS)
 
 
-def test_an_endless_run_ends_with_its_maxh(lab):
+@pytest.mark.slow
+def test_an_endless_run_ends_with_its_maxh(lab, vapour):
     job(lab, f"{MDRUN} -nsteps -1 -maxh 0.0002", "auto")
     lab.outlast("run")
     assert lab.status()["attempt"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", ["cut", "flipped"])
-def test_a_stop_takes_a_last_checkpoint_and_a_damaged_cpt_is_not_used(lab, damage):
+def test_a_stop_takes_a_last_checkpoint_and_a_damaged_cpt_is_not_used(lab, vapour, damage):
     step = suspend_an_endless_run(lab)
     assert step == cpt.step_in(lab.work / "water.cpt")
     if damage == "cut":
@@ -91,7 +108,8 @@ def test_a_stop_takes_a_last_checkpoint_and_a_damaged_cpt_is_not_used(lab, damag
     assert same_files(lab.work, bare(lab, f"rm water.cpt water.xtc water.edr; {command}"), *RESULTS)
 
 
-def test_a_changed_tpr_exits_2_unless_it_is_accepted(lab):
+@pytest.mark.slow
+def test_a_changed_tpr_exits_2_unless_it_is_accepted(lab, vapour):
     remake(lab, "4000", "-1")
     step = suspend_an_endless_run(lab, MDRUN)
     remake(lab, "4000", str(step + 300))
@@ -100,7 +118,8 @@ def test_a_changed_tpr_exits_2_unless_it_is_accepted(lab):
     assert cpt.step_in(lab.work / "water.cpt") == step + 300
 
 
-def test_a_missing_output_exits_2_unless_its_loss_is_accepted(lab):
+@pytest.mark.slow
+def test_a_missing_output_exits_2_unless_its_loss_is_accepted(lab, vapour):
     step = suspend_an_endless_run(lab)
     (lab.work / "water.xtc").unlink()
     job(lab, f"{MDRUN} -nsteps {step + 300}", "1h")
@@ -109,7 +128,8 @@ def test_a_missing_output_exits_2_unless_its_loss_is_accepted(lab):
     assert (lab.work / "water.part0002.xtc").exists()
 
 
-def test_the_users_own_cpi_is_honoured_and_nsteps_counts_from_it(lab):
+@pytest.mark.slow
+def test_the_users_own_cpi_is_honoured_and_nsteps_counts_from_it(lab, vapour):
     shell(lab, f"{MDRUN} -nsteps 400")
     command = f"{MDRUN} -cpi water.cpt -nsteps 2000"
     expected = bare(lab, command)
@@ -121,12 +141,13 @@ def test_the_users_own_cpi_is_honoured_and_nsteps_counts_from_it(lab):
     assert "water_prev.cpt" in lab.outlast("run", "--fresh", code=2).err
 
 
-def test_multidir_under_mpirun_is_saved_and_resumed_as_a_set(lab):
+@pytest.mark.slow
+def test_multidir_under_mpirun_is_saved_and_resumed_as_a_set(lab, liquid):
     require(shutil.which("gmx_mpi") and shutil.which("mpirun"), "GROMACS with MPI")
     for folder, kelvin in (("a", "300"), ("b", "320")):
         (lab.work / folder).mkdir()
         remake(lab, "300", kelvin, f"{folder}/water.tpr")
-    command = "mpirun -np 2 gmx_mpi mdrun -ntomp 1 -reprod -deffnm water -multidir a b -nsteps 6000"
+    command = "mpirun -np 2 gmx_mpi mdrun -ntomp 1 -reprod -deffnm water -multidir a b -nsteps 3600"
     expected = bare(lab, command)
     job(lab, command, "1h")
     run = lab.start("run")
@@ -138,7 +159,8 @@ def test_multidir_under_mpirun_is_saved_and_resumed_as_a_set(lab):
     assert same_files(lab.work, expected, *(f"{folder}/{name}" for folder in "ab" for name in RESULTS))
 
 
-def test_a_script_that_makes_its_tpr_anew_goes_on_with_the_first(lab):
+@pytest.mark.slow
+def test_a_script_that_makes_its_tpr_anew_goes_on_with_the_first(lab, liquid):
     (lab.work / "water.mdp").write_text((lab.work / "water.mdp").read_text().replace("= 1\n", "= -1\n"))
     grompp = "gmx grompp -f water.mdp -c conf.gro -p topol.top -o water.tpr && cp -n water.tpr first.tpr"
     job(lab, f"{grompp}; {MDRUN}", "0.1s", shell=True)
@@ -149,14 +171,14 @@ def test_a_script_that_makes_its_tpr_anew_goes_on_with_the_first(lab):
     assert same_files(lab.work, bare(lab, f"rm water.xtc water.edr; {MDRUN} -s first.tpr"), *RESULTS)
 
 
-def test_a_minimization_is_run_as_it_is_and_said_to_have_no_checkpoints(lab):
+def test_a_minimization_is_run_as_it_is_and_said_to_have_no_checkpoints(lab, vapour):
     remake(lab, "= md", "= steep")
     job(lab, f"{MDRUN} -nsteps 20", "auto")
     assert "no checkpoints with integrator steep" in lab.outlast("run").err
     assert (lab.work / "water.gro").exists()
 
 
-def test_a_mistake_is_not_retried(lab):
+def test_a_mistake_is_not_retried(lab, vapour):
     job(lab, f"{MDRUN} -nosuchthing", "auto")
     assert "GROMACS: Error in user input" in lab.outlast("run", code=1).err
     assert lab.status()["attempt"] == 1

@@ -53,10 +53,14 @@ def is_waiting(lab):
     return until(lambda: (lab.work / "log.lammps").exists() and "shell " in (lab.work / "log.lammps").read_text())
 
 
+@pytest.mark.slow
 def test_the_example_survives_a_lost_node_under_mpirun(lab):
     require(shutil.which("mpirun"), "Open MPI")
     lab.example("lammps")
-    job(lab, "mpirun -np 2 lmp -in in.melt", "1500 steps", nodes=3, checkpoint={"durable": "none"})
+    # A fifth as long, as ranks that share their cores wait for each other on every step.
+    text = (lab.work / "in.melt").read_text().replace("ave/time 10 50 500", "ave/time 2 50 100")
+    (lab.work / "in.melt").write_text(re.sub(r"\b(500|[126]000)\b", lambda steps: str(int(steps[0]) // 5), text))
+    job(lab, "mpirun -np 2 lmp -in in.melt", "300 steps", nodes=3, checkpoint={"durable": "none"})
     drill = lab.outlast("drill")
     assert "rebuilt from parity" in drill.err
     assert {"log.lammps: identical", "melt.dump: identical", "energy-0.9.txt: identical"} < set(drill.out.splitlines())
@@ -95,25 +99,34 @@ def test_a_run_is_cut_at_short_notice_and_no_row_is_lost_or_repeated(lab):
     assert lab.outlast("checkpoint", "export", "-o", "exported") and list(lab.work.glob("exported/**/lammps.restart"))
 
 
-@pytest.mark.parametrize("name", ["in.job", "crystal.inc"])
-def test_a_changed_input_exits_2_and_is_named(lab, name):
+@pytest.mark.slow
+def test_a_changed_input_exits_2_and_is_named(lab):
+    def edited(name):
+        original = (lab.work / name).read_text()
+        (lab.work / name).write_text(f"# edited\n{original}")
+        return original
+
     suspended(lab)
-    original = (lab.work / name).read_text()
-    (lab.work / name).write_text(f"# edited\n{original}")
-    for command in ("run", "resume", "check"):
-        assert f"{name} has changed" in lab.outlast(command, code=2).err
-    (lab.work / name).write_text(original)
+    for name in ("in.job", "crystal.inc"):
+        original = edited(name)
+        for command in ("run", "resume", "check"):
+            assert f"{name} has changed" in lab.outlast(command, code=2).err
+        (lab.work / name).write_text(original)
     lab.outlast("run")
-    (lab.work / name).write_text(f"# edited\n{original}")
-    assert f"{name} has changed since job finished" in lab.outlast("run", code=2).err
+    for name in ("in.job", "crystal.inc"):
+        original = edited(name)
+        assert f"{name} has changed since job finished" in lab.outlast("run", code=2).err
+        (lab.work / name).write_text(original)
 
 
+@pytest.mark.slow
 def test_a_changed_var_exits_2(lab):
     suspended(lab, command="lmp -in in.job -var T 1")
     job(lab, "lmp -in in.job -var T 2", "1h")
     assert "-var has changed" in lab.outlast("run", code=2).err
 
 
+@pytest.mark.slow
 def test_an_error_has_its_file_and_line_is_not_retried_and_can_be_mended(lab):
     (lab.work / "last.inc").write_text("thermo 10\n\nfix 2 all nonsense\n")
     script(lab, f"{SYSTEM}run 250\ninclude last.inc\nprint 'the end'\n")
@@ -145,6 +158,7 @@ def test_each_kind_of_mistake_is_placed(lab, line, message):
     assert lab.status()["attempt"] == 1
 
 
+@pytest.mark.slow
 def test_a_missing_output_exits_2_unless_its_loss_is_accepted(lab):
     suspended(lab)
     (lab.work / "frames.dump").write_text("something else\n")
@@ -155,6 +169,7 @@ def test_a_missing_output_exits_2_unless_its_loss_is_accepted(lab):
     assert (lab.work / "frames.dump.set-aside-1").read_text() == "something else\n"
 
 
+@pytest.mark.slow
 def test_state_that_cannot_be_carried_holds_the_job_at_the_last_safe_point(lab):
     series = (
         "variable e equal pe\nfix series all vector 10 v_e\nrun 400\nprint '$(trap(f_series):%.15g)' file sum.txt\n"
@@ -173,6 +188,7 @@ def test_state_that_cannot_be_carried_holds_the_job_at_the_last_safe_point(lab):
     assert same_files(lab.work, expected, "sum.txt")
 
 
+@pytest.mark.slow
 def test_a_held_job_says_why_and_stops_at_once_or_is_saved_if_the_loss_is_accepted(lab):
     held = ENDLESS.replace("run 1", "variable e equal pe\nfix series all vector 1000 v_e\nrun 1")
     script(lab, held, "1h", restart={"stop_grace": "1h"})
@@ -186,6 +202,7 @@ def test_a_held_job_says_why_and_stops_at_once_or_is_saved_if_the_loss_is_accept
     assert origins(lab)[-1] > 600
 
 
+@pytest.mark.slow
 def test_saved_state_that_lammps_does_not_take_back_is_never_passed_over(lab):
     """The launcher plays a LAMMPS that files a fix's state under another name when it is started again."""
     renaming = 'if [ $OUTLAST_ATTEMPT = 1 ]; then exec lmp "$@"; fi\nsed -u "s/^fix bath /fix other /" | lmp "$@"'
@@ -196,6 +213,7 @@ def test_saved_state_that_lammps_does_not_take_back_is_never_passed_over(lab):
     assert "has not taken back the saved state of fix bath" in lab.outlast("run", code=1).err
 
 
+@pytest.mark.slow
 def test_a_script_on_standard_input(lab):
     script(lab, f"{SYSTEM}run 300\n{WAIT}run 100\n", command="lmp < in.job > screen.txt", shell=True)
     lab.hold_at(0)
@@ -216,6 +234,7 @@ def test_a_script_on_standard_input(lab):
             assert done.stdout.count("Loop time") == 2
 
 
+@pytest.mark.slow
 def test_wrap_skips_the_stages_of_a_script_that_have_finished(lab):
     (lab.work / "in.first").write_text(f"{SYSTEM}run 150\nwrite_restart first.restart\nprint once append first.txt\n")
     (lab.work / "in.second").write_text(f"read_restart first.restart\nfix move all nve\nthermo 50\nrun 300\n{WAIT}")
@@ -237,6 +256,7 @@ def test_wrap_skips_the_stages_of_a_script_that_have_finished(lab):
     assert steps_in(lab.work / "log.lammps") == steps_in(expected / "log.lammps")
 
 
+@pytest.mark.slow
 def test_a_line_that_is_run_again_cannot_put_a_later_stages_file_over_a_result(lab):
     waits = WAIT.replace("hold", "hold-${turn}").replace('"', "")
     script(lab, f"{SYSTEM}fix out all print 50 'turn ${{turn}}' file out.txt screen no\nrun 250\n{waits}")
@@ -288,6 +308,7 @@ def test_a_script_that_is_edited_after_an_error_finds_what_it_had_written(lab):
     lab.outlast("run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["a pipe", "labels"])
 def test_launchers_that_buffer_or_label_the_output_and_a_scratch_that_lammps_cannot_use(lab, launcher):
     require(shutil.which("mpirun"), "Open MPI")
@@ -308,6 +329,7 @@ def test_launchers_that_buffer_or_label_the_output_and_a_scratch_that_lammps_can
     assert steps_in(lab.work / "log.lammps") == [*range(0, 301, 50), 330]
 
 
+@pytest.mark.slow
 def test_a_long_loop_leaves_a_short_record(lab):
     body = "pair_coeff * * $(1+v_i/1e6) 1.0\nfix drag all viscous $(v_i/1e6)\n"
     body += "variable last equal $i\nrun 1 post no\nunfix drag\n"

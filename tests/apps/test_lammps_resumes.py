@@ -7,27 +7,30 @@ import subprocess
 
 import pytest
 from lab import TESTS, require
-from lammps_corpus import CASES, ENV, EXAMPLES, Silence, digests, try_out
+from lammps_corpus import CASES, ENV, EXAMPLES, digests, try_out
 
 from outlast.apps.lammps.comparing import comparable
 from outlast.drill.drill import Drill
 from outlast.drill.faults import Fault, kill_a_worker
-from outlast.journal import events, log
+from outlast.drill.stage import Nobody
 from outlast.spec.load import Override, load
 from outlast.spec.model import Every
 
 SHORT = TESTS / "cases" / "lammps-short"
 LMP = os.environ.get("OUTLAST_TEST_LMP", "lmp")
+# The verdict on each, and by how much its runs are shortened.
 QUICK_CORPUS = {
-    "micelle/in.micelle": "exact",
-    "cmap/in.cmap": "exact",
-    "dreiding/in.dreiding": "exact",
-    "flow/in.flow.pois": "exact",
-    "rigid/in.rigid.nve": "exact",
-    "tersoff/in.tersoff": "exact",
-    "min/in.min.box": "exact",
-    "rigid/in.rigid.gravity": "held",
+    "micelle/in.micelle": ("exact", 1),
+    "cmap/in.cmap": ("exact", 40),
+    "dreiding/in.dreiding": ("exact", 1),
+    "flow/in.flow.pois": ("exact", 4),
+    "rigid/in.rigid.nve": ("exact", 4),
+    "tersoff/in.tersoff": ("exact", 4),
+    "min/in.min.box": ("exact", 25),
+    "rigid/in.rigid.gravity": ("held", 10),
 }
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -60,14 +63,13 @@ def kill_after_every_checkpoint(lab, command):
         script.write("write_dump all custom last.dump id vx vy vz modify sort id format float %.17g\n")
     bare = shutil.copytree(lab.work, lab.root / "bare")
     subprocess.run(command, cwd=bare, check=True, capture_output=True)
-    settings = {"workdir": lab.work, "notices": "none", "checkpoint.scratch": lab.scratch}
+    settings = {"workdir": lab.work, "notices": "none", "checkpoint.scratch": lab.scratch, "checkpoint.durable": "none"}
     spec = load(None, [Override("", key, str(value)) for key, value in settings.items()], command)
-    drill, every = Drill(lab.root / "drill", spec, lab.root / "none", (), Silence()), Every("steps", 70)
+    drill, every = Drill(lab.root / "drill", spec, lab.root / "none", (), Nobody()), Every("steps", 70)
 
     unbroken = drill.stage("unbroken", every)
     drill.play(unbroken, [])
-    reached = (entry.event for entry in log.read(unbroken.directory.journal))
-    steps = sorted({event.checkpoint.step for event in reached if isinstance(event, events.CheckpointReached)})
+    steps = unbroken.saved_steps()
     assert len(steps) >= 3
     assert_close(unbroken.workdir, bare)
 
@@ -88,16 +90,18 @@ def test_the_same_under_mpirun(lab, name):
     kill_after_every_checkpoint(lab, ["mpirun", "-np", "2", LMP, "-in", name])
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(CASES.glob("in.*")), ids=lambda path: path.name)
 def test_the_long_cases_end_bit_identical(lab, script):
-    result = try_out(script, lab.root, [LMP], patience=300, divisors=[4])
+    """In a narrower box, and with runs a quarter as long. So the one that cools down has four times the drag."""
+    text = script.read_text().replace("block 0 4 0 4 ", "block 0 3 0 2 ").replace("5*${scale}", "3*${scale}")
+    (lab.work / script.name).write_text(text.replace("viscous 0.007", "viscous 0.028"))
+    result = try_out(lab.work / script.name, lab.root, [LMP], patience=300, divisors=[4])
     assert result.verdict == ("held" if "accumulators" in script.name else "exact"), result
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", QUICK_CORPUS)
 def test_some_of_lammpss_own_examples(lab, name):
     require(EXAMPLES.is_dir(), "lammps-examples")
-    result = try_out(EXAMPLES / name, lab.root, [LMP], patience=300, divisors=[1])
-    assert result.verdict == QUICK_CORPUS[name], result
+    verdict, divisor = QUICK_CORPUS[name]
+    result = try_out(EXAMPLES / name, lab.root, [LMP], patience=300, divisors=[divisor])
+    assert result.verdict == verdict, result

@@ -49,6 +49,7 @@ def test_numsteps_and_temperature_survive_two_resumes(lab):
     assert "agrees with an unbroken one only statistically" in run.err
 
 
+@pytest.mark.slow
 def test_finished_stages_are_skipped_and_their_settings_kept(lab):
     lab.example("namd")
     for name in ("system.psf", "system.prm"):
@@ -59,6 +60,7 @@ def test_finished_stages_are_skipped_and_their_settings_kept(lab):
     assert same_files(lab.work, expected, "equilibrated.coor", "equilibrated.vel", "equilibrated.dcd")
 
 
+@pytest.mark.slow
 def test_a_step_that_is_set_back_does_not_mix_up_the_stages(lab):
     stages = "temperature 10\nrun 1000\noutput first\nconstraintScaling 0.5\nfirsttimestep 0\nrun 2000\n"
     expected = start(lab, SYSTEM + stages)
@@ -70,6 +72,7 @@ def test_a_step_that_is_set_back_does_not_mix_up_the_stages(lab):
     assert layout.frames_in((lab.work / "out.dcd").stat().st_size) == 30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("colvars", ["colvarsConfig cv.in\nnumsteps 2000", "cv configfile cv.in\nrun 600\nrun 1400"])
 def test_colvars_goes_on_from_its_state(lab, colvars):
     (lab.work / "cv.in").write_text("metadynamics {}")
@@ -78,6 +81,7 @@ def test_colvars_goes_on_from_its_state(lab, colvars):
     assert same_files(lab.work, expected, *RESULTS, "out.colvars.state", "out.colvars.traj")
 
 
+@pytest.mark.slow
 def test_the_users_own_restart_files_and_redirected_log_are_as_ever(lab):
     (lab.work / "run dir").mkdir()
     own = "temperature 300\nrestartName ./checkpoint\nrestartFreq 500\nrestartSave yes\nnumsteps 2000\n"
@@ -92,6 +96,7 @@ def test_the_users_own_restart_files_and_redirected_log_are_as_ever(lab):
     assert ours == theirs
 
 
+@pytest.mark.slow
 def test_a_suspended_job_keeps_its_frames_and_refuses_a_changed_input(lab):
     expected = start(lab, f"{SYSTEM}temperature 300\nnumsteps 3000\n", every="1h")
     lab.hold_at(1250)
@@ -132,8 +137,9 @@ def test_replicas_are_refused(lab):
     assert "Set app to generic" in lab.outlast("run", code=2).err
 
 
+@pytest.mark.slow
 def test_a_drill_compares_frames_without_being_told(lab):
-    start(lab, f"{SYSTEM}temperature 300\nnumsteps 20000\n", every="2000 steps")
+    start(lab, f"{SYSTEM}temperature 300\nnumsteps 10000\n", every="1000 steps")
     found = lab.json("drill")
     assert (found["identical"], len(found["faults"])) == (True, 2)
     assert {"out.dcd", "out.xst", "out.xsc"} <= {each["path"] for each in found["files"]}
