@@ -199,6 +199,20 @@ def test_a_quick_reboot_and_an_outage_of_slurmctld_cost_no_retries(slurm):
 
 
 @slow
+def test_a_node_that_is_back_at_once_takes_no_other_agent_with_it(slurm):
+    lab = slurm(3, SLURMD_TIMEOUT="300")
+    lab.job(spares=1)
+    lab.sbatch(SCRIPT.format(""), "--nodes=3", "--no-kill")
+    victim = lab.protects(1).placement[1]
+    lab.cluster.do("kill-node", victim)
+    lab.cluster.do("revive", victim, "wipe")
+    lab.protects(2)
+    lab.finish(2)
+    assert (lab.causes(), lab.state().allocations) == (["node_loss", None], 1)
+    assert [lost.names for lost in lab.journal(ev.NodesLost)] == [(victim,)]
+
+
+@slow
 def test_the_workers_of_a_node_that_is_cut_off_are_dead_before_the_next_start(slurm):
     lab = slurm(4, SLURMD_TIMEOUT="300")
     lab.job(backend="slurm", nodes=3, spares=1)

@@ -16,8 +16,8 @@ import msgspec
 
 from outlast import disk
 from outlast.backends.base import Machine, Site
-from outlast.backends.batch.records import Binding
-from outlast.backends.batch.scheduler import Scheduler
+from outlast.backends.batch.records import Binding, Launcher
+from outlast.backends.batch.scheduler import Launch, Scheduler
 from outlast.backends.batch.ticket import CHECK_INTERVAL, ENVIRONMENT_VARIABLE, Entry, Ticket, roster
 from outlast.errors import RefusedError
 from outlast.processes import Process
@@ -43,20 +43,21 @@ class Crew:
         for folder in (self.folder, self._log.parent):
             disk.make_directory(folder)
         disk.write(self.folder / "ticket", json.dumps(msgspec.to_builtins(ticket)).encode(), mode=0o600)
-        commands = scheduler.spread(binding.nodes, binding.home, [*_PORTER, str(self.folder), "launched"])
-        commands += [[*_PORTER, str(self.folder), "direct", binding.home]] if binding.home else []
+        launches = scheduler.spread(binding.nodes, binding.home, [*_PORTER, str(self.folder), "launched"])
+        if binding.home:
+            launches.append(Launch((binding.home,), [*_PORTER, str(self.folder), "direct", binding.home]))
         theirs = {name: value for name, value in os.environ.items() if scheduler.is_of_the_job(name)}
         with (self.folder / "roster").open("ab") as out, self._log.open("ab") as errors:
-            for command in commands[len(binding.launchers) :]:
+            for launch in launches[len(binding.launchers) :]:
                 child = subprocess.Popen(
-                    command,
+                    launch.command,
                     stdin=subprocess.DEVNULL,
                     stdout=out,
                     stderr=errors,
                     env=os.environ | {ENVIRONMENT_VARIABLE: json.dumps(theirs)},
                     start_new_session=True,
                 )
-                binding.launchers.append(Process.of(child.pid))
+                binding.launchers.append(Launcher(Process.of(child.pid), launch.nodes))
                 remember()
         binding.launched_at = time.time()
         remember()
@@ -64,13 +65,13 @@ class Crew:
             time.sleep(0.05)
 
     def machines(self) -> tuple[Machine, ...]:
-        binding, launching = self._binding, all(each.alive() is not False for each in self._binding.launchers)
-        entries = roster(self.folder)
-        overdue = not launching or time.time() > (binding.launched_at or time.time()) + _SLOWEST_START
+        binding, entries = self._binding, roster(self.folder)
+        given_up = {node for each in binding.launchers if each.process.alive() is False for node in each.nodes}
+        overdue = time.time() > (binding.launched_at or time.time()) + _SLOWEST_START
 
         def machine(node: str, entry: Entry | None) -> Machine:
             if not entry:
-                return Machine(node, "stalled" if overdue else "starting", node)
+                return Machine(node, "stalled" if overdue or node in given_up else "starting", node)
             return (
                 Machine(node, "gone", node)
                 if entry.ended
@@ -87,7 +88,7 @@ class Crew:
         ]
         if all(entry and (entry.ended or "").startswith("no agent") for entry in away):
             raise RefusedError(f"{away[0] and away[0].ended}")
-        launchers = binding.launchers[: -1 if binding.home else None]
+        launchers = [each.process for each in binding.launchers if each.nodes != (binding.home,)]
         if launchers and not any(away) and not any(each.alive() for each in launchers):
             words = " ".join(disk.tail(self._log, 3))
             if not _OF_THE_MOMENT.search(words):
@@ -116,7 +117,7 @@ class Crew:
         while time.monotonic() < deadline and {n for n, e in roster(self.folder).items() if not e.ended} & set(reached):
             time.sleep(0.02)
         for launcher in self._binding.launchers:
-            launcher.kill(signal.SIGTERM)
+            launcher.process.kill(signal.SIGTERM)
         disk.remove_tree(self.folder)
 
     def disown(self) -> None:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from outlast import disk
 from outlast.backends.base import Ending, Notice, Steering
-from outlast.backends.batch.scheduler import Job, Scheduler, Submission, Wishes, call, words_of
+from outlast.backends.batch.scheduler import Job, Launch, Scheduler, Submission, Wishes, call, words_of
 from outlast.errors import RefusedError
 from outlast.processes import Process
 from outlast.spec.model import Spec
@@ -154,9 +154,9 @@ class Lsf(Scheduler):
             )
         return self._notice
 
-    def spread(self, nodes: Sequence[str], home: str | None, argv: Sequence[str]) -> list[list[str]]:
+    def spread(self, nodes: Sequence[str], home: str | None, argv: Sequence[str]) -> list[Launch]:
         """One for each host, so that the loss of one does not end the others. -no-shell keeps the words as they are."""
-        return [["blaunch", "-no-shell", node, *argv, node] for node in nodes if node != home]
+        return [Launch((node,), ["blaunch", "-no-shell", node, *argv, node]) for node in nodes if node != home]
 
     def steering(self, spec: Spec, here: Surroundings, nodes: Sequence[str], folder: Path) -> Steering:
         if spec.launch == "each" or (len(nodes) == len(here.nodes) and spec.tasks_per_node == 1):

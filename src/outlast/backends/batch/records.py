@@ -7,6 +7,13 @@ from outlast.processes import Process
 from outlast.records import Versioned
 
 
+class Launcher(Struct, frozen=True):
+    """What starts the porters of some nodes, and lives as long as they do."""
+
+    process: Process
+    nodes: tuple[str, ...]
+
+
 class Binding(Struct):
     """Which of the scheduler's jobs an allocation is."""
 
@@ -21,7 +28,7 @@ class Binding(Struct):
     """The stay that has taken it up."""
     nodes: tuple[str, ...] = ()
     home: str | None = None
-    launchers: list[Process] = field(default_factory=list)
+    launchers: list[Launcher] = field(default_factory=list)
     launched_at: float | None = None
 
 

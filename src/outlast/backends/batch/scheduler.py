@@ -54,6 +54,11 @@ class Wishes(Struct, frozen=True):
     deadline: float | None = None
 
 
+class Launch(Struct, frozen=True):
+    nodes: tuple[str, ...]
+    command: list[str]
+
+
 class Scheduler(ABC):
     """Every method raises OSError for "cannot tell"."""
 
@@ -118,7 +123,7 @@ class Scheduler(ABC):
     def notice(self, job: Job, signals: Collection[int]) -> Notice | None: ...
 
     @abstractmethod
-    def spread(self, nodes: Sequence[str], home: str | None, argv: Sequence[str]) -> list[list[str]]:
+    def spread(self, nodes: Sequence[str], home: str | None, argv: Sequence[str]) -> list[Launch]:
         """Commands that run `argv` once on each node but `home`, with the node's name added."""
 
     @abstractmethod
@@ -157,4 +162,4 @@ def call(
 
 def words_of(done: "subprocess.CompletedProcess[str]") -> str:
     lines = [line.strip() for line in (done.stderr or done.stdout).splitlines() if line.strip()]
-    return " ".join(lines[-6:]) or f"exit code {done.returncode}"
+    return " ".join(lines[-6:]).rstrip(".") or f"exit code {done.returncode}"

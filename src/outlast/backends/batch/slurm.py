@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from outlast import disk
 from outlast.backends.base import Ending, Notice, Steering
 from outlast.backends.batch import slurm_options
-from outlast.backends.batch.scheduler import Job, Scheduler, Submission, Wishes, call, words_of
+from outlast.backends.batch.scheduler import Job, Launch, Scheduler, Submission, Wishes, call, words_of
 from outlast.errors import RefusedError
 from outlast.processes import Process
 from outlast.spec import hostlists
@@ -51,6 +51,8 @@ _NO_ANSWER = re.compile(
     re.IGNORECASE,
 )
 _HALF_THE_SHORTEST_LIMIT = 30.0
+_MOST_STEPS = 128
+"""Each is a process on the script's node and a request to slurmctld, so beyond this many, nodes share them."""
 _SETTINGS = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT", "SLURM_MPI_TYPE", "SLURM_CLUSTERS")
 _SHAPES_A_STEP = re.compile(
     r"SLURM_(HOSTFILE|DISTRIBUTION|EXACT|EXCLUSIVE|LABELIO|STD\w+MODE|NTASKS_PER_\w+|\w+_PER_TASK|[CG]PU_BIND\w*)|SRUN_\w+"
@@ -171,19 +173,21 @@ class Slurm(Scheduler):
             )
         return Notice("user", "by SIGTERM") if signal.SIGTERM in signals else None
 
-    def spread(self, nodes: Sequence[str], home: str | None, argv: Sequence[str]) -> list[list[str]]:
-        """On `home` too: only the tasks of a step are told that preemption has begun."""
+    def spread(self, nodes: Sequence[str], home: str | None, argv: Sequence[str]) -> list[Launch]:
+        """On `home` too: only the tasks of a step are told that preemption has begun.
+
+        A step for each node, as srun ends a whole step when one of its nodes reboots, whatever its options.
+        """
         unset = [word for name in os.environ if _SHAPES_A_STEP.fullmatch(name) for word in ("-u", name)]
         survive = ["--overlap", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
-        shape = [
-            f"--nodes={len(nodes)}",
-            f"--ntasks={len(nodes)}",
-            "--ntasks-per-node=1",
-            f"--nodelist={','.join(nodes)}",
-        ]
         plain = ["--mpi=none", "--cpu-bind=none", "--export=ALL", "--job-name=outlast-agents", "--unbuffered"]
         named = ["/bin/sh", "-c", 'exec "$@" "$SLURMD_NODENAME"', "sh", *argv]
-        return [["env", *unset, "srun", *survive, *shape, *plain, *named]]
+
+        def step(some: Sequence[str]) -> Launch:
+            size = [f"--nodes={len(some)}", f"--ntasks={len(some)}", "--ntasks-per-node=1"]
+            return Launch(tuple(some), ["env", *unset, "srun", *survive, *size, "-w", ",".join(some), *plain, *named])
+
+        return [step(nodes[first::_MOST_STEPS]) for first in range(min(len(nodes), _MOST_STEPS))]
 
     def steering(self, spec: Spec, here: Surroundings, nodes: Sequence[str], folder: Path) -> Steering:
         count, listed, given = len(nodes), ",".join(nodes), os.environ
