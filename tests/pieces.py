@@ -1,7 +1,7 @@
 """Saving a state into a piece and restoring it, with no agent."""
 
 from outlast.client import decode
-from outlast.client.slots import Snapshot
+from outlast.client.snapshot import Snapshot
 from outlast.format.identity import CheckpointId, Extent, Label, Piece
 from outlast.format.sealed import ContentWriter, SealedFile
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from outlast import disk
 from outlast.client import decode
-from outlast.client.slots import Snapshot
+from outlast.client.snapshot import Snapshot
 from outlast.errors import CheckpointError, DamagedError, explain
 from outlast.format.identity import BLOCK, CheckpointId, Extent, Piece, Span
 from outlast.format.manifest import Manifest

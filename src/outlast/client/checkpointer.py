@@ -11,7 +11,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, Self, SupportsIndex, TypeVar
 
-from outlast.client.slots import Snapshot
+from outlast.client.snapshot import Snapshot
 from outlast.client.supervised import Supervised
 from outlast.errors import CheckpointError
 from outlast.format.identity import SHARED, Extent

@@ -2,25 +2,12 @@
 
 import mmap
 import os
-from typing import Any
+from typing import TYPE_CHECKING
 
 from outlast import disk
-from outlast.client.encode import Encoder, aligned
-from outlast.format.contents import encode_index
 
-
-class Snapshot:
-    """A state that has been walked, but not copied."""
-
-    def __init__(self, state: Any, *, replicated: bool = False) -> None:
-        self._encoder = Encoder(replicated=replicated)
-        head = encode_index(self._encoder.encode(state))
-        self._head = head.ljust(aligned(len(head)), b"\0")
-        self.size, self.immutables = len(self._head) + self._encoder.size, self._encoder.immutables
-
-    def copy_into(self, target: memoryview) -> None:
-        target[: len(self._head)] = self._head
-        self._encoder.copy_into(target[len(self._head) : self.size])
+if TYPE_CHECKING:
+    from outlast.client.snapshot import Snapshot
 
 
 class Mappings:
@@ -28,7 +15,7 @@ class Mappings:
         # By inode, as slots are renamed when they go round. The descriptor keeps the number from being reused.
         self._mapped: dict[int, tuple[int, mmap.mmap]] = {}
 
-    def write(self, path: str, snapshot: Snapshot) -> None:
+    def write(self, path: str, snapshot: "Snapshot") -> None:
         for inode, (descriptor, _) in list(self._mapped.items()):
             if not os.fstat(descriptor).st_nlink:
                 self._unmap(inode)

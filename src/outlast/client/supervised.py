@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from fcntl import LOCK_EX, LOCK_UN, flock
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from outlast.client import decode, sigterm
-from outlast.client.slots import Mappings, Snapshot
+from outlast.client import sigterm
+from outlast.client.slots import Mappings
 from outlast.errors import CheckpointError, explain, printable
 from outlast.format.identity import SHARED, Extent
 from outlast.format.sealed import SealedFile
@@ -29,6 +29,9 @@ from outlast.wire.board import (
 )
 from outlast.wire.control import Complaint
 from outlast.wire.worker import Busy, Claim, GiveUp, Hello, Note, Offer, Part, Poll, Reply, Wait, WorkerRequest
+
+if TYPE_CHECKING:
+    from outlast.client.snapshot import Snapshot
 
 
 class Supervised:
@@ -57,6 +60,9 @@ class Supervised:
         return self._origin.labels[0].checkpoint.step if self._origin.labels else None
 
     def restore(self, state: Any, *, strict: bool) -> tuple[int, Any]:
+        # The adapters of simulations hand over only files, and start without NumPy.
+        from outlast.client import decode
+
         labels = self._origin.labels
         if any(label.piece and label.piece.kind != "state" for label in labels):
             raise CheckpointError("this checkpoint holds files, not a Checkpointer's state: see $OUTLAST_RESTORE_DIR")
@@ -85,7 +91,7 @@ class Supervised:
         cells[PASSED_ROUND] = round_number
         return True
 
-    def save(self, step: int, extent: Extent, snapshots: dict[int, Snapshot], started: float) -> None:
+    def save(self, step: int, extent: Extent, snapshots: dict[int, "Snapshot"], started: float) -> None:
         slots = dict(zip(snapshots, self._ask(Claim(step, tuple(snapshots))).paths, strict=True))
         with self._naming_scratch(step):
             for part, snapshot in snapshots.items():
