@@ -81,7 +81,9 @@ def test_check_and_dry_run_run_nothing(lab):
     text = lab.outlast("check").out
     assert "more than 1 node of a group at once" in text
     assert "nothing checkpoints it" in text
-    assert lab.outlast("submit", "--dry-run").out.count("outlast.agent") == 4
+    rehearsed = lab.outlast("submit", "--dry-run", "--set=capacity.tier=spot")
+    assert rehearsed.out.count("outlast.agent") == 4
+    assert "has no spot capacity" in rehearsed.err
     assert [path.name for path in lab.work.iterdir()] == ["outlast.yaml"]
     assert not lab.scratch.exists()
 

@@ -154,6 +154,7 @@ def test_the_job_goes_on_in_a_new_allocation_at_the_time_limit(lab):
 def test_the_validity_window(lab):
     lab.job("true", capacity={"valid_after": "1h"})
     assert lab.json("submit")["state"] == "waiting"
+    assert "job is waiting" in lab.outlast("checkpoint", "now", "--timeout=0", code=1).err
     lab.outlast("cancel")
     lab.job("true", capacity={"valid_until": "2001-01-01T00:00:00Z"})
     assert "valid_until" in lab.outlast("run", "--fresh", code=3).err

@@ -174,6 +174,7 @@ def test_a_job_is_steered_from_the_users_machine_and_a_crash_stays_within_its_po
     assert following.ends_with(0).err.count("==> attempt 1, rank 0 <==\na peer has gone") == 1
     cluster.leaves_the_cluster()
     assert "suspended" in cluster.outlast("list").out
+    assert "is left out" in cluster.outlast("dashboard", "--textfile=-").err
     assert "job_ended" in [event["type"] for event in cluster.json("events")["events"]]
     cluster.outlast("report", "--html=page.html")
     assert (cluster.work / "page.html").read_text().startswith("<!")
@@ -189,6 +190,7 @@ def test_the_manifests_of_a_dry_run_start_the_job_by_themselves_and_fail_as_it_d
     cluster.add_nodes("a")
     cluster.job('echo "$(echo so) costs \\$$" >said; exit 7', restart={"max_failures": 0})
     manifests = cluster.outlast("submit", "--dry-run", KUBECONFIG="/nowhere").out
+    assert not cluster.json("check")["durable"].startswith(str(cluster.work))
     assert not (cluster.work / ".outlast").exists()
     cluster.kubectl("apply", "--validate=strict", "-f-", stdin=manifests)
     cluster.kubectl("wait", "job/job-controller", "--for=condition=Failed", "--timeout=90s")

@@ -15,6 +15,7 @@ from outlast.control import lifecycle
 from outlast.control.rollback import StartingPoint
 from outlast.control.state import State
 from outlast.errors import Exit, UsageError
+from outlast.journal.directory import JobDirectory
 from outlast.journal.names import vault_of
 from outlast.spec.changes import changes
 from outlast.spec.commands import mentions
@@ -122,7 +123,7 @@ def _assess(arguments: JobArguments, state: State | None, survey: Survey | None)
         "world_size": spec.world_size,
         "every": str(spec.checkpoint.every),
         "redundancy": {"scheme": spec.redundancy, "groups": groups, "summary": _redundancy(spec, groups, overhead)},
-        "durable": directory.vault(vault, spec).partition("?")[0] if vault else None,
+        "durable": _where_it_runs(directory, spec).vault(vault, spec).partition("?")[0] if vault else None,
         "scratch": {
             "path": str(root) if is_here else spec.checkpoint.scratch,
             "factor": factor,
@@ -133,6 +134,14 @@ def _assess(arguments: JobArguments, state: State | None, survey: Survey | None)
         "unprotected": unprotected,
         "warnings": warnings,
     }
+
+
+def _where_it_runs(directory: JobDirectory, spec: Spec) -> JobDirectory:
+    if spec.backend != "kubernetes":
+        return directory
+    from outlast.backends.kubernetes.home import Home
+
+    return JobDirectory(Home.of(spec).folder)
 
 
 def _start(arguments: JobArguments, state: State | None) -> str:

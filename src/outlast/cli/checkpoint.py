@@ -13,6 +13,7 @@ from outlast.control import inventory
 from outlast.control import job as jobs
 from outlast.control.inventory import Inventory
 from outlast.control.state import State
+from outlast.control.status import phase_of
 from outlast.errors import Exit, OutlastError, UsageError
 from outlast.format.identity import Extent
 from outlast.journal import directory as directories
@@ -52,8 +53,13 @@ def now(name: str | None, timeout: str, as_json: bool) -> None:
         elif state.attempt and state.attempt.phase == Phase.RUN and asked != (epoch, state.serial):
             before, asked = before if asked else state.newest("local"), (epoch, state.serial)
             inbox.post(directory.inbox, epoch, "checkpoint")
-        elif patience and time.monotonic() > deadline:
+        elif time.monotonic() > deadline and not asked:
+            raise OutlastError(
+                f"no checkpoint was taken: {state.spec.name} is {phase_of(state)}. Ask again once it runs"
+            )
+        elif time.monotonic() > deadline:
             why = "; ".join(state.warnings.values()) or "the job has yet to save"
+            why = why if (phase := phase_of(state)) == "running" else f"the job is {phase}"
             raise OutlastError(f"no checkpoint was protected within {timeout}: {why}")
         else:
             time.sleep(0.05)

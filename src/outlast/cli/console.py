@@ -147,7 +147,9 @@ def _summary(state: State, live: Live) -> str:
     phase, protected = phase_of(state), state.newest("protected")
     parts = [] if phase == "running" and live.step else [phase]
     if live.step:
-        parts.append(f"step {live.step}" + (f" of {live.total_steps}" if live.total_steps else ""))
+        # The step is posted less often than checkpoints are recorded.
+        step = max(live.step, protected.step if protected else 0)
+        parts.append(f"step {step}" + (f" of {live.total_steps}" if live.total_steps else ""))
     parts.append(f"step {protected.step} protected" if protected else "nothing protected yet")
     parts.append(plural(state.total_interruptions, "interruption"))
     if state.total_failures:

@@ -10,6 +10,7 @@ from outlast import extras
 from outlast.cli.output import say
 from outlast.cli.writing import write_output
 from outlast.errors import Exit, UsageError, explain
+from outlast.journal import directory as directories
 from outlast.web.fleet import Fleet
 
 _PORT = 8642
@@ -29,6 +30,10 @@ def dashboard(folders: tuple[Path, ...], port: int, textfile: Path | None) -> in
     """Serve live pages and /metrics for the jobs here, or in the given folders."""
     extras.require("dashboard", "this")
     fleet = Fleet(folders or [Path.cwd()])
+    for folder in folders or [Path.cwd()]:
+        for job in directories.jobs_in(folder.absolute() / directories.HOME, anywhere=True):
+            if job.is_elsewhere():
+                say(f"{job.handle} is left out: it is on a Kubernetes cluster. Run this where its volume is mounted.")
     if textfile:
         from outlast.web.prometheus import exposition
 

@@ -62,7 +62,10 @@ def submit(arguments: JobArguments, dry_run: bool, as_json: bool) -> int:
         )
     if dry_run:
         request = Request("outlast-JOB-1", 1, spec.nodes + spec.spares, window=spec.capacity.window(time.time()))
-        rendered = jobs.backend_of(directory, "JOB-ID", spec).render(request)
+        backend = jobs.backend_of(directory, "JOB-ID", spec)
+        for remark in backend.remarks():
+            say(f"Warning: {remark}.")
+        rendered = backend.render(request)
         ranks = "once" if spec.world_size == 1 else f"on each of {spec.world_size} ranks"
         text = f"{rendered}\n# {ranks}, in {spec.workdir}:\n{spec.command_line}"
         if as_json:

@@ -128,8 +128,8 @@ def _ending(event: ev.JobEnding) -> str:
     if event.abrupt:
         return "Stopping at once."
     again = " Press Ctrl-C again to stop at once." if "Ctrl-C" in event.detail else ""
-    why = f"on {event.detail[3:]}" if event.detail.startswith("by ") else event.detail
-    return f"Saving and suspending, {why}.{again}"
+    why = f", on {event.detail[3:]}" if event.detail.startswith("by ") else f": {event.detail}"
+    return f"Saving and suspending{why}.{again}"
 
 
 def _running(event: ev.AttemptRunning) -> str:

@@ -14,6 +14,7 @@ from outlast.journal import lease
 from outlast.journal.directory import JobDirectory
 from outlast.journal.events import MACHINE_FAULTS, OWN_FAULTS
 from outlast.units import format_time, listing
+from outlast.wire.control import Level
 
 
 def phase_of(state: State) -> str:
@@ -42,7 +43,7 @@ def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
     # The holder first: one that is gone by now has also written all that it ever will.
     holder, alive = lease.holder(directory.lease) or (None, False)
     state, live = jobs.read(directory)
-    marks, states = dict(state.marks), dict.fromkeys(state.nodes, "unknown" if alive is False else "up")
+    marks, states = _standing(directory, state), dict.fromkeys(state.nodes, "unknown" if alive is False else "up")
     word = schedulers_word(directory, state) if not alive else None
     if word and word.state in ("FAILED", "SUSPENDED"):
         alive, states = False, {}
@@ -92,6 +93,16 @@ def status(directory: JobDirectory, *, peeking: bool = True) -> dict[str, Any]:
         "warnings": [*state.warnings.values(), *_notices(state)],
     }
     return document | (_by_scheduler(word) if word else {})
+
+
+def _standing(directory: JobDirectory, state: State) -> dict[Level, Mark]:
+    """The newest checkpoint of each level, but none that is known to be gone."""
+    gone = {each.checkpoint for each in state.passed_over}
+    marks = {level: mark for level, mark in state.marks.items() if mark.checkpoint not in gone}
+    is_at_risk = not (state.nodes or state.is_all_durable or state.outcome == "finished")
+    if is_at_risk and jobs.backend_of(directory, state.id, state.spec).traits.recalls:
+        return dict.fromkeys(marks, marks["durable"]) if "durable" in marks else {}
+    return marks
 
 
 def _notices(state: State) -> list[str]:

@@ -73,7 +73,7 @@ class Crew:
             return None
         deadline = end.timestamp() if pod and (end := pod.metadata.deletion_timestamp) else None
         if suspension:
-            return NodeNotice("preemption", suspension, Urgency.RECALLED, deadline, by_queue=True)
+            return NodeNotice("preemption", f"a suspension ({suspension})", Urgency.RECALLED, deadline, by_queue=True)
         how = pod.disruption if pod and pod.is_ready else None
         return NodeNotice(how[0], f"it {how[1]}", Urgency.RECALLED, deadline) if how else None
 

@@ -177,7 +177,7 @@ class Pod(Object, frozen=True):
     def obstacle(self) -> _State | None:
         """Why it is not starting, where that is more than a matter of time."""
         if found := self.status.find("PodScheduled", "False"):
-            return _State(found.reason, found.message.partition(" preemption: ")[0].rstrip(". "))
+            return _State(found.reason, found.message.partition(" preemption: ")[0].rstrip(".,; "))
         waits = (each.state.waiting for each in self.status.containers)
         return next((each for each in waits if each and each.reason not in _ORDINARY_WAITS), None)
 
