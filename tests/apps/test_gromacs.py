@@ -54,6 +54,7 @@ def suspend_an_endless_run(lab, command=f"{MDRUN} -nsteps -1"):
     return lab.status()["checkpoint"]["durable"]["step"]
 
 
+@pytest.mark.slow
 def test_kills_leave_the_outputs_of_a_bare_run(lab, liquid):
     expected = bare(lab, f"{MDRUN} -nsteps 3600")
     job(lab, f"{MDRUN} -nsteps 3600 -cpt 5", "0.1s")

@@ -66,6 +66,7 @@ def test_the_example_survives_a_lost_node_under_mpirun(lab):
     assert {"log.lammps: identical", "melt.dump: identical", "energy-0.9.txt: identical"} < set(drill.out.splitlines())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["in.legs", "in.variables", "in.averages"])
 def test_with_checkpoints_off_even_the_log_is_that_of_bare_lmp(lab, name):
     shutil.copytree(TESTS / "cases" / "lammps-short", lab.work, dirs_exist_ok=True)
@@ -140,6 +141,7 @@ def test_an_error_has_its_file_and_line_is_not_retried_and_can_be_mended(lab):
     assert origins(lab)[-1] == 200
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

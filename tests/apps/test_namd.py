@@ -39,6 +39,7 @@ def run_with_kills(lab, *holds):
     return run.ends_with(0)
 
 
+@pytest.mark.slow
 def test_numsteps_and_temperature_survive_two_resumes(lab):
     expected = start(lab, f"{SYSTEM}Temperature = 300 ;# K\nseed 5\nnumsteps 2000\n")
     run = run_with_kills(lab, (750, 400), (1550, 1200))
@@ -117,6 +118,7 @@ def test_a_suspended_job_keeps_its_frames_and_refuses_a_changed_input(lab):
     assert same_files(lab.work, expected, *RESULTS)
 
 
+@pytest.mark.slow
 def test_a_script_that_acts_on_results_gets_no_checkpoints_and_is_told(lab):
     start(lab, f"{SYSTEM}temperature 300\ncallback note\nrun 1000\n")
     assert "job.namd:7: callback lets the script act" in lab.json("check")["unprotected"][0]

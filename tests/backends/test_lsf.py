@@ -35,6 +35,7 @@ def test_the_request_of_the_azure_recipe(lab):
     assert lab.queue() == {}
 
 
+@pytest.mark.slow
 def test_a_spare_stands_in_and_then_a_successor_runs_the_script_again(lab):
     lab.job(spares=1)
     lab.sh("bsub", stdin=SCRIPT)
@@ -83,6 +84,7 @@ def test_the_run_limit_and_preemption_each_bring_a_last_checkpoint_and_bkill_end
     assert lab.restored_steps() == {attempt: {step} for attempt, step in enumerate([0, *saved[:3]], 1)}
 
 
+@pytest.mark.slow
 def test_a_lost_reply_makes_one_job_and_its_history_outlives_its_record(lab):
     lab.job(backend="lsf", nodes=5)
     lab.sh("lsf-event", "mishap", "lost-reply")
@@ -95,6 +97,7 @@ def test_a_lost_reply_makes_one_job_and_its_history_outlives_its_record(lab):
     assert (status["cause"], status["detail"]) == ("user", "LSF job 101 has ended (TERM_OWNER)")
 
 
+@pytest.mark.slow
 def test_a_refusal_has_lsfs_words_and_odd_text_stays_text(lab):
     said = "import os; print(os.environ['ODD'], os.environ['TOKEN'][::-1])"
     name = "it's $(touch pwned) [1-9]"

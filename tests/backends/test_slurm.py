@@ -78,6 +78,7 @@ def lose_a_worker_of_heat(lab):
     return victim
 
 
+@slow
 def test_a_spare_stands_in_within_the_allocation(slurm):
     lab = slurm(4, SLURMD_TIMEOUT="300")
     heat_with_a_pause(lab, spares=1)
@@ -266,6 +267,7 @@ def test_scancel_ends_it_and_resume_runs_the_rest_of_the_script(slurm):
     assert own_lines(lab) == ["before x"] * 3 + ["after 0 x"]
 
 
+@slow
 def test_a_lost_reply_makes_one_job_whose_wait_is_explained(slurm):
     lab = slurm(1)
     (lab.root / "sbatch").write_text(
@@ -289,6 +291,7 @@ def test_a_lost_reply_makes_one_job_whose_wait_is_explained(slurm):
     assert [state for state, _ in lab.queue().values()] == ["CANCELLED"] * 2
 
 
+@slow
 def test_a_refusal_has_slurms_words_and_odd_text_stays_text(slurm):
     lab, name = slurm(2), "it's $(touch pwned) 100%j"
     said = "import os; print(os.environ['SLURM_PROCID'], os.environ['ODD'], os.environ['TOKEN'][::-1])"

@@ -32,6 +32,7 @@ def finish(lab, world_size):
     assert lab.state().total_failures == 0
 
 
+@slow
 def test_it_installs_itself_copies_the_files_and_fetches_logs_and_outputs(hosts):
     lab, odd = hosts(2), "it's $(touch pwned) *"
     (lab.work / odd).mkdir()

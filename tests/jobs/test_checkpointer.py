@@ -3,6 +3,7 @@
 import json
 import textwrap
 
+import pytest
 from lab import until
 
 
@@ -12,6 +13,7 @@ def run(lab, body, code=0, **keys):
     return lab.outlast("run", code=code)
 
 
+@pytest.mark.slow
 def test_due_gives_the_same_answers_on_ranks_that_run_at_different_speeds(lab):
     body = """
     answers = []
@@ -42,6 +44,7 @@ def test_every_n_steps_also_holds_when_steps_come_in_strides(lab):
     assert run(lab, body).out == "[12, 20, 32, 40]\n"
 
 
+@pytest.mark.slow
 def test_a_save_holds_the_values_at_the_call_and_the_same_step_may_be_saved_again(lab):
     body = """
     state = {"cells": np.zeros(500_000)}
@@ -58,6 +61,7 @@ def test_a_save_holds_the_values_at_the_call_and_the_same_step_may_be_saved_agai
     assert run(lab, body, nodes=2, restart={}).out == "5 {8.0}\n" * 2
 
 
+@pytest.mark.slow
 def test_scratch_stays_within_its_slots_as_the_state_grows_and_shrinks(lab):
     body = """
     from pathlib import Path
@@ -76,6 +80,7 @@ def test_scratch_stays_within_its_slots_as_the_state_grows_and_shrinks(lab):
     assert lab.status()["attempt"] == 2
 
 
+@pytest.mark.slow
 def test_misuse_is_an_error_rather_than_a_start_from_zero(lab):
     body = """
     with outlast.Checkpointer() as ckpt:
@@ -117,6 +122,7 @@ def test_a_step_that_one_rank_alone_saves_does_not_count_and_holds_nobody_up(lab
     assert lab.status()["checkpoint"]["protected"]["step"] == 1
 
 
+@pytest.mark.slow
 def test_an_outage_of_durable_storage_shows_in_status_and_stops_nothing(lab):
     durable = lab.root / "durable"
     lab.job(nodes=2, checkpoint={"durable": str(durable), "keep": 2})

@@ -8,6 +8,7 @@ import pytest
 from lab import is_alive, kill, until
 
 
+@pytest.mark.slow
 def test_a_killed_worker_is_restarted_in_place(lab):
     lab.job(nodes=3, spares=1)
     lab.hold_at(25)
@@ -27,6 +28,7 @@ def test_a_killed_worker_is_restarted_in_place(lab):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["worker", "keeper", "agent", "controller"])
 def test_a_kill_in_mid_save_costs_only_that_save(lab, victim):
     """By step 50 the half-written slot is one that held an earlier checkpoint."""
@@ -67,6 +69,7 @@ def test_checkpoints_go_on_without_a_controller_and_the_same_command_adopts_them
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["run", "suspend"])
 def test_a_job_that_finishes_with_no_controller_is_not_run_again(lab, command):
     lab.job(nodes=2)
@@ -83,6 +86,7 @@ def test_a_job_that_finishes_with_no_controller_is_not_run_again(lab, command):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_second_run_says_who_holds_the_job(lab):
     lab.job(nodes=2)
     runs = [lab.start("run") for _ in range(3)]
@@ -96,6 +100,7 @@ def test_a_second_run_says_who_holds_the_job(lab):
     assert list(lab.starts()) == [1]
 
 
+@pytest.mark.slow
 def test_a_paused_controller_blames_nobody_for_its_own_silence(lab):
     lab.job(nodes=3, restart={"heartbeat_timeout": "4s"})
     run = lab.start("run")
@@ -109,6 +114,7 @@ def test_a_paused_controller_blames_nobody_for_its_own_silence(lab):
     assert list(lab.starts()) == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restart", [{"hang_timeout": "3s"}, {"heartbeat_timeout": "4s"}])
 def test_a_frozen_worker_is_replaced(lab, restart):
     lab.job(nodes=3, restart=restart)
@@ -122,6 +128,7 @@ def test_a_frozen_worker_is_replaced(lab, restart):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_worker_that_makes_no_step_is_a_hang(lab):
     lab.job(nodes=2, env={"FAULTS": "1:1:25:hang"}, restart={"hang_timeout": "3s"})
     lab.finish_at(40)
@@ -130,6 +137,7 @@ def test_a_worker_that_makes_no_step_is_a_hang(lab):
     lab.assert_right_result(2)
 
 
+@pytest.mark.slow
 def test_an_announced_silence_is_no_hang_on_any_rank(lab):
     program = """
 import os, time, outlast

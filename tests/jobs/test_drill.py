@@ -12,6 +12,7 @@ def heat(lab):
     return ("outlast.yaml", "--scratch", lab.scratch, "--every", "50 steps")
 
 
+@pytest.mark.slow
 def test_the_heat_example_solves_the_same_plate_as_one_array_does(lab, heat):
     lab.outlast("run", *heat, "--", "python", "heat.py", *SMALL)
     grid = np.zeros((32, 32))
@@ -25,7 +26,8 @@ def test_the_heat_example_solves_the_same_plate_as_one_array_does(lab, heat):
     assert np.array_equal(np.load(lab.work / "temperature.npy"), grid[1:-1, 1:-1])
 
 
-@pytest.mark.parametrize("every", ["50 steps", pytest.param("auto", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("every", ["50 steps", "auto"])
 def test_the_heat_example_passes_its_drill(lab, heat, every):
     before = sorted(lab.work.iterdir())
     drill = lab.outlast("drill", *heat, "--every", every, "--compare", "*.npy", "--", "python", "heat.py", *SMALL)
@@ -37,6 +39,7 @@ def test_the_heat_example_passes_its_drill(lab, heat, every):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_drill_finds_state_that_is_left_out_of_the_checkpoint(lab, heat):
     source = lab.work / "heat.py"
     source.write_text(source.read_text().replace(', "sparks": sparks', ""))
@@ -47,6 +50,7 @@ def test_a_drill_finds_state_that_is_left_out_of_the_checkpoint(lab, heat):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_drill_finds_rows_that_a_resume_writes_twice(lab):
     program = """
 import outlast
@@ -60,6 +64,7 @@ with outlast.Checkpointer() as ckpt, open("rows.txt", "a", buffering=1) as rows:
     assert lab.json("drill", "--compare", "rows.txt", code=1)["identical"] is False
 
 
+@pytest.mark.slow
 def test_a_drill_cannot_pass_on_nothing(lab):
     (lab.work / "old.txt").write_text("from an earlier run")
     lab.job("echo 1 > new.txt")

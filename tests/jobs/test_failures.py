@@ -34,6 +34,7 @@ def test_a_new_checkpoint_renews_the_budget(lab):
     lab.assert_right_result(1)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_crashes_its_reader_is_passed_over_but_kept(lab):
     faults = "1:0:25:exit 2:0:21:exit 3:0:21:exit"
     lab.job(nodes=2, env={"FAULTS": faults}, checkpoint={"durable": "auto", "keep": 1})
@@ -45,6 +46,7 @@ def test_a_checkpoint_that_crashes_its_reader_is_passed_over_but_kept(lab):
     assert [(each["step"], each["set_aside"]) for each in kept] == [(20, True), (60, False)]
 
 
+@pytest.mark.slow
 def test_saving_the_same_steps_again_does_not_renew_the_budget(lab):
     lab.job(env={"FAULTS": "*:0:21:exit"}, checkpoint={"durable": "auto", "durable_every": "1h"})
     lab.finish_at(50)

@@ -1,5 +1,6 @@
 """Programs in any language, here the shell."""
 
+import pytest
 from lab import until
 
 COUNTER = r"""
@@ -35,6 +36,7 @@ def expected_sum(rank):
     return total
 
 
+@pytest.mark.slow
 def test_files_survive_lost_nodes_and_only_a_step_that_every_rank_saved_counts(lab):
     lab.job(COUNTER, nodes=3, restart={"max_failures": 0})
     run = lab.start("run")
@@ -78,6 +80,7 @@ def test_a_save_just_before_a_crash_counts_and_the_latest_wins_over_the_highest(
     assert lab.outlast("run", OUTLAST_RESTORE_STEP="7").out == "late\nlate\n"
 
 
+@pytest.mark.slow
 def test_a_save_that_breaks_the_protocol_is_pointed_out(lab):
     lab.job('mkdir "$OUTLAST_SAVE_DIR/step-10"')
     assert "'step-10' in $OUTLAST_SAVE_DIR is ignored" in lab.outlast("run").err
@@ -90,6 +93,7 @@ def test_a_save_that_cannot_be_stored_is_pointed_out(lab):
     assert "step 1 could not be protected" in lab.outlast("run").err
 
 
+@pytest.mark.slow
 def test_saves_by_one_rank_alone_are_pointed_out_and_do_not_fill_scratch(lab):
     lab.job(f"i=0; while :; do i=$((i + 1)); sleep 0.2; [ $RANK = 1 ] || {{ {save('$i', 'x')} }}; done", nodes=2)
     lab.outlast("submit")

@@ -12,6 +12,7 @@ from programs import ring
 import outlast
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("scheme", "victims"), [("rs:2", [0, 1]), ("partner", [1, 3])])
 def test_two_nodes_lost_at_once_and_then_two_more(lab, scheme, victims):
     lab.job(nodes=4, checkpoint={"redundancy": scheme}, restart={"max_failures": 0})
@@ -27,6 +28,7 @@ def test_two_nodes_lost_at_once_and_then_two_more(lab, scheme, victims):
     lab.assert_right_result(4)
 
 
+@pytest.mark.slow
 def test_a_veloc_configuration_drives_a_job(lab):
     (lab.work / "heatdis.cfg").write_text(
         f"scratch = {lab.root}/v\npersistent = p\npersistent_interval = -1\naxl_type = native"
@@ -60,6 +62,7 @@ sys.exit(1)
 """
 
 
+@pytest.mark.slow
 def test_replicated_state_is_stored_once_and_restores_at_any_world_size(lab):
     lab.job(lab.script(REPLICATED), checkpoint={"durable": "auto"}, restart={"fatal_exit_codes": [1]})
     for done, (nodes, tasks) in enumerate([(3, 1), (2, 2), (1, 1), (4, 1)]):
@@ -70,6 +73,7 @@ def test_replicated_state_is_stored_once_and_restores_at_any_world_size(lab):
     assert (newest["step"], newest["size"] // 4_000_000) == (4, 1)
 
 
+@pytest.mark.slow
 def test_replicated_and_own_state_survive_the_loss_of_rank_0_but_not_another_world_size(lab):
     for name in ("own", "stay"):
         (lab.work / name).touch()
@@ -86,6 +90,7 @@ def test_replicated_and_own_state_survive_the_loss_of_rank_0_but_not_another_wor
     assert (state["mine"], set(state["model"])) == (4, {2})
 
 
+@pytest.mark.slow
 def test_a_job_is_resumed_from_its_durable_location_alone(lab):
     durable = lab.root / "durable"
     lab.job(nodes=2, checkpoint={"durable": str(durable)})
@@ -114,6 +119,7 @@ def test_a_job_is_resumed_from_its_durable_location_alone(lab):
     lab.assert_right_result(2)
 
 
+@pytest.mark.slow
 def test_a_failed_fetch_is_exit_4_and_the_same_command_works_once_the_storage_is_back(lab):
     lab.job(nodes=2, checkpoint={"durable": str(durable := lab.root / "durable")})
     lab.outlast("submit")
@@ -162,6 +168,7 @@ with outlast.Checkpointer() as ckpt:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("what", "megabytes"), [("a piece", 50), ("its parity", 14)])
 def test_a_full_scratch_is_a_named_error_and_costs_no_older_checkpoint(lab, small_disk, what, megabytes):
     (lab.work / "sizes").write_text(json.dumps([1, megabytes]))

@@ -12,8 +12,8 @@ def run_to(lab, step, level="protected"):
     return lab.start("run"), lab.reaches(level, step)
 
 
-@pytest.mark.parametrize("spares", [0, 1])
-@pytest.mark.parametrize("victim", range(4))
+@pytest.mark.parametrize("spares", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("victim", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in (1, 2, 3))])
 def test_the_lost_piece_is_rebuilt_from_parity(lab, victim, spares):
     lab.job(nodes=4, spares=spares, restart={"max_failures": 0})
     run, before = run_to(lab, 20)
@@ -36,6 +36,7 @@ def test_the_lost_piece_is_rebuilt_from_parity(lab, victim, spares):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", range(4))
 def test_a_second_launch_rebuilds_a_wiped_node(lab, victim):
     lab.job(nodes=4)
@@ -50,6 +51,7 @@ def test_a_second_launch_rebuilds_a_wiped_node(lab, victim):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_every_node_in_turn_with_no_new_checkpoint_between(lab):
     """Only possible if parity is made whole after each rebuild, and if losses use none of the failure budget."""
     lab.job(nodes=3, tasks_per_node=2, restart={"max_failures": 0})
@@ -105,6 +107,7 @@ def test_more_loss_than_parity_covers_falls_back_on_durable_storage(lab):
     lab.assert_right_result(4)
 
 
+@pytest.mark.slow
 def test_dead_agents_whose_disks_survive_lose_nothing(lab):
     lab.job(nodes=4)
     run, job = run_to(lab, 20)
@@ -117,6 +120,7 @@ def test_dead_agents_whose_disks_survive_lose_nothing(lab):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_a_lost_nodes_disk_is_kept_while_it_may_be_needed_and_no_longer(lab):
     lab.job(nodes=3)
     run, job = run_to(lab, 20)
@@ -133,6 +137,7 @@ def test_a_lost_nodes_disk_is_kept_while_it_may_be_needed_and_no_longer(lab):
     lab.assert_right_result(3)
 
 
+@pytest.mark.slow
 def test_the_same_ranks_can_move_onto_fewer_nodes(lab):
     lab.job(nodes=4)
     run_to(lab, 20)
@@ -154,6 +159,7 @@ def test_a_disk_that_dies_under_a_live_agent_is_a_lost_node(lab):
     lab.assert_right_result(3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [1, 3])
 def test_a_silent_node_is_dead_before_its_replacement_starts(lab, nodes):
     lab.job(nodes=nodes, checkpoint={"durable": "auto"}, restart={"heartbeat_timeout": "4s", "max_failures": 0})
@@ -168,6 +174,7 @@ def test_a_silent_node_is_dead_before_its_replacement_starts(lab, nodes):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 def test_workers_of_a_frozen_agent_are_fenced_with_no_controller_to_help(lab):
     lab.job(nodes=3, restart={"heartbeat_timeout": "4s", "max_failures": 0})
     run, job = run_to(lab, 20)
@@ -191,6 +198,7 @@ def test_losing_a_spare_disturbs_nothing(lab):
     assert list(lab.starts()) == [1]
 
 
+@pytest.mark.slow
 def test_too_many_interruptions_suspend_the_job(lab):
     lab.job(nodes=2, restart={"max_interruptions": 1})
     run, job = run_to(lab, 20)
@@ -203,6 +211,7 @@ def test_too_many_interruptions_suspend_the_job(lab):
     lab.assert_right_result(2)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_in_scratch_is_repaired(lab):
     lab.job(nodes=3)
     run, _ = run_to(lab, 20)
@@ -215,6 +224,7 @@ def test_a_flipped_bit_in_scratch_is_repaired(lab):
     lab.assert_right_result(3)
 
 
+@pytest.mark.slow
 def test_a_flipped_bit_with_a_lost_node_is_passed_over(lab):
     lab.job(nodes=2)
     run, _ = run_to(lab, 10)

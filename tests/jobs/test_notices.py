@@ -196,6 +196,7 @@ def test_a_warned_node_hands_its_rank_to_a_spare_before_it_goes(lab, metadata):
     assert lab.journal(ev.NodesLost)[0].cause == "maintenance"
 
 
+@pytest.mark.slow
 def test_with_no_spare_a_node_in_its_last_minute_is_replaced(lab, metadata):
     run, (_, going) = _start(lab, metadata, "aws")
     metadata.say(going, _spot("terminate"))
@@ -206,6 +207,7 @@ def test_with_no_spare_a_node_in_its_last_minute_is_replaced(lab, metadata):
     assert lab.causes() == ["preemption", None]
 
 
+@pytest.mark.slow
 def test_an_early_warning_brings_a_durable_checkpoint_with_no_controller_and_stops_nothing(lab, metadata):
     run, (leader, other) = _start(lab, metadata, "gce")
     run.kill()
@@ -220,6 +222,7 @@ def test_an_early_warning_brings_a_durable_checkpoint_with_no_controller_and_sto
     assert lab.causes() == [None]
 
 
+@pytest.mark.slow
 def test_a_notice_that_nothing_follows_stops_the_job_once(lab, metadata):
     run, _ = _start(lab, metadata, "gce", restart={"heartbeat_timeout": "2s"})
     metadata.say("*", {f"{GCE}/preempted": "TRUE"})
@@ -228,6 +231,7 @@ def test_a_notice_that_nothing_follows_stops_the_job_once(lab, metadata):
     assert lab.causes() == ["preemption", None]
 
 
+@pytest.mark.slow
 def test_a_feed_that_cannot_be_read_is_said_and_the_job_goes_on(lab, metadata):
     metadata.say("*", {AZURE: "<html>"})
     run, _ = _start(lab, metadata, "azure")

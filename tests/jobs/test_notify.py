@@ -77,6 +77,7 @@ def test_a_failure_is_sent_with_its_cause_rank_log_and_next_command(lab, hook):
     assert hook.requests[0][0] == f"/services/{SECRET}"
 
 
+@pytest.mark.slow
 def test_a_url_is_neither_journaled_nor_printed_and_survives_a_resume(lab, hook):
     url = hook.url.replace("//", f"//me:{SECRET}%21@")
     lab.job(notify=[{"url": url + "-old", "on": "suspended"}])
@@ -103,6 +104,7 @@ def test_a_url_is_neither_journaled_nor_printed_and_survives_a_resume(lab, hook)
     assert "-variable" not in keeper.read_text()
 
 
+@pytest.mark.slow
 def test_a_command_gets_the_message_as_data(lab):
     name = "$(touch pwned) `touch pwned`"
     command = 'cat > "$OUTLAST_EVENT.tmp"; mv "$OUTLAST_EVENT.tmp" "$OUTLAST_EVENT-$OUTLAST_JOB.json"'
@@ -121,6 +123,7 @@ def test_a_command_gets_the_message_as_data(lab):
     assert not (lab.work / "pwned").exists()
 
 
+@pytest.mark.slow
 def test_receivers_that_hang_or_are_down_hold_nothing_up(lab, hook):
     hook.gate.clear()
     with socket.socket() as closed:
@@ -149,6 +152,7 @@ def test_slurm_does_not_end_the_last_message_with_the_allocation():
         assert lab.json("report")["pools"]["slurm"]["interruptions"] == 0
 
 
+@pytest.mark.slow
 def test_a_server_error_is_tried_again_and_a_refusal_is_a_warning(lab, hook):
     hook.codes += [503, 302]
     lab.job(notify=[{"url": hook.url, "on": "started"}])

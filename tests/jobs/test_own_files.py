@@ -2,6 +2,7 @@
 
 import shutil
 
+import pytest
 from lab import flip_a_bit, until
 
 import outlast
@@ -41,6 +42,7 @@ print("done")
 """
 
 
+@pytest.mark.slow
 def test_whole_checkpoints_are_protected_and_put_back_and_a_torn_one_is_moved_aside(lab):
     lab.job(lab.script(PROGRAM), nodes=2, launch="once", checkpoint={"files": "out/checkpoint-*", "every": "never"})
     run = lab.start("run")
@@ -71,6 +73,7 @@ def test_whole_checkpoints_are_protected_and_put_back_and_a_torn_one_is_moved_as
     assert "nothing checkpoints" not in run.err
 
 
+@pytest.mark.slow
 def test_the_signal_waits_for_a_handler_and_brings_a_last_save(lab):
     lab.script(PROGRAM)
     checkpoint = {"files": "out/checkpoint-*", "signal": "usr1", "every": "never"}
@@ -91,6 +94,7 @@ def test_the_signal_waits_for_a_handler_and_brings_a_last_save(lab):
     assert lab.outlast("run").out == f"from {last}\ndone\n"
 
 
+@pytest.mark.slow
 def test_one_file_that_is_written_over_at_every_signal_gets_protected(lab):
     command = "trap 'date +%N > state' USR1; while :; do sleep 0.05; done"
     lab.job(command, checkpoint={"files": "state", "signal": "USR1", "every": "500ms"})

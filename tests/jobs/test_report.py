@@ -19,6 +19,7 @@ def when(lab, kind):
     return [parse_time(event["time"]) for event in lab.events(kind)]
 
 
+@pytest.mark.slow
 def test_the_scenario_of_the_gke_article_in_seconds(lab):
     lab.job(nodes=2)
     lab.outlast("submit")
@@ -42,6 +43,7 @@ def test_the_scenario_of_the_gke_article_in_seconds(lab):
     assert report(lab)["times_between_interruptions_s"] == found["times_between_interruptions_s"]
 
 
+@pytest.mark.slow
 def test_the_machine_is_told_from_the_code(lab):
     lab.job(nodes=3, env={"FAULTS": "2:0:38:exit"})
     lab.hold_at(25)

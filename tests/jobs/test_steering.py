@@ -31,6 +31,7 @@ def test_submit_suspend_and_resume(lab):
     lab.assert_nothing_left()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 75)])
 def test_a_signal_saves_and_suspends(lab, number, code):
     lab.job(nodes=2, checkpoint={"every": "never"})
@@ -46,6 +47,7 @@ def test_a_signal_saves_and_suspends(lab, number, code):
     lab.assert_right_result(2)
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(lab):
     lab.job(nodes=2, restart={"stop_grace": "1h"})
     lab.hold_at(25)
@@ -68,6 +70,7 @@ def test_a_job_that_does_not_save_in_time_is_suspended_anyway(lab):
     assert "no last checkpoint came within restart.stop_grace" in run.ends_with(75).err
 
 
+@pytest.mark.slow
 def test_exiting_0_on_the_stop_signal_is_not_finishing(lab):
     lab.job("trap 'echo saved by itself; exit 0' TERM; touch ready; sleep 1000 & wait")
     run = lab.start("run")
@@ -86,6 +89,7 @@ def test_a_closed_terminal_does_not_stop_the_job(lab):
     run.ends_with(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("controller", ["alive", "dead", "suspended"])
 def test_cancel_leaves_nothing_and_is_for_good(lab, controller):
     lab.job(nodes=2, spares=1)
@@ -113,6 +117,7 @@ def test_suspend_takes_over_from_a_dead_controller(lab):
     assert lab.processes() == []
 
 
+@pytest.mark.slow
 def test_a_node_lost_while_suspending_is_rebuilt_and_flushed(lab):
     lab.job(nodes=3, checkpoint={"durable": "auto", "durable_every": "1h"})
     lab.hold_at(15)
@@ -129,6 +134,7 @@ def test_a_node_lost_while_suspending_is_rebuilt_and_flushed(lab):
     assert lab.status()["attempt"] == 1
 
 
+@pytest.mark.slow
 def test_checkpoint_now(lab):
     lab.job(nodes=3, tasks_per_node=2, checkpoint={"every": "never"})
     lab.outlast("submit")
@@ -141,6 +147,7 @@ def test_checkpoint_now(lab):
     assert "is cancelled" in lab.outlast("checkpoint", "now", code=1).err
 
 
+@pytest.mark.slow
 def test_the_job_goes_on_in_a_new_allocation_at_the_time_limit(lab):
     lab.job(nodes=2, capacity={"time_limit": "4s"}, checkpoint={"every": "never"}, restart={"max_failures": 0})
     run = lab.start("run")
@@ -160,6 +167,7 @@ def test_the_validity_window(lab):
     assert "valid_until" in lab.outlast("run", "--fresh", code=3).err
 
 
+@pytest.mark.slow
 def test_changed_settings_are_printed_and_applied_to_an_adopted_job(lab):
     lab.job(nodes=3)
     run = lab.start("run")
@@ -178,6 +186,7 @@ def test_changed_settings_are_printed_and_applied_to_an_adopted_job(lab):
     assert list((lab.root / "elsewhere").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_fresh_moves_the_old_run_aside_even_while_it_runs_unattended(lab):
     lab.job(nodes=2, checkpoint={"durable": "auto"})
     run = lab.start("run")
@@ -207,6 +216,7 @@ def finished_with_every_checkpoint_kept(lab):
     run.ends_with(0)
 
 
+@pytest.mark.slow
 def test_from_rolls_back_once_and_sets_later_checkpoints_aside(lab):
     finished_with_every_checkpoint_kept(lab)
     assert "The steps it has: 10, 20, 30" in lab.outlast("run", "--from", "15", code=2).err
@@ -228,6 +238,7 @@ def test_from_rolls_back_once_and_sets_later_checkpoints_aside(lab):
     assert lab.restored_steps()[4] == {30}
 
 
+@pytest.mark.slow
 def test_from_forks_another_job(lab):
     finished_with_every_checkpoint_kept(lab)
     assert "saved by 2 ranks" in lab.outlast("run", "--name", "fork", "--nodes", 3, "--from", "job:20", code=2).err
@@ -239,6 +250,7 @@ def test_from_forks_another_job(lab):
     assert "Name one: fork, job" in lab.outlast("status", code=2).err
 
 
+@pytest.mark.slow
 def test_from_a_damaged_checkpoint_changes_nothing(lab):
     finished_with_every_checkpoint_kept(lab)
     flip_a_bit(lab.directory().path / "checkpoints" / "1.0.20" / "rank-1.piece", 5)
@@ -248,6 +260,7 @@ def test_from_a_damaged_checkpoint_changes_nothing(lab):
     assert [each["usable"] for each in verified] == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_suspended_job_directory_can_be_moved(lab):
     lab.job(nodes=2, checkpoint={"durable": "auto"})
     lab.outlast("submit")
@@ -290,6 +303,7 @@ def test_one_command_in_two_folders_is_not_taken_for_one_job(lab):
     assert "give it a --name" in lab.outlast("run", "B/job.yaml", code=2).err
 
 
+@pytest.mark.slow
 def test_cancel_gives_up_on_a_flush_that_is_stuck_and_the_job_stays_finished(lab):
     lab.job(nodes=2, checkpoint={"durable": "auto", "durable_every": "1h"}, restart={"stop_grace": "1s"})
     lab.hold_at(15)

@@ -50,6 +50,7 @@ def _give_back(backend, name="a"):
     until(lambda: backend.release(Release(name)) or backend.observe(name).state == "ABSENT", "the deletion")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("carries_on", [True, False], ids=["resumed", "cancelled"])
 def test_a_crash_at_any_write_or_call_leaks_nothing_and_doubles_nothing(emulate, backend, monkeypatch, carries_on):
     from outlast import disk
@@ -188,6 +189,7 @@ def test_the_request_has_all_that_the_job_file_asks_for(emulate, backend):
         check(shared_data("tpu.v2.json"), call)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limits", "keys", "words"),
     [

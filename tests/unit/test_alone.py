@@ -94,6 +94,7 @@ def test_export_to_npz(lab):
     assert "The steps it has: 7" in lab.outlast("checkpoint", "export", "saved", "--step", 8, code=2).err
 
 
+@pytest.mark.slow
 def test_export_to_safetensors_is_read_by_the_real_library(lab):
     needs("torch", "jax", "safetensors")
     import jax.numpy as jnp

@@ -42,6 +42,7 @@ def saved(lab, page, *arguments):
     page.goto((lab.work / "report.html").as_uri())
 
 
+@pytest.mark.slow
 def test_a_saved_report_shows_the_scenario_of_the_gke_article(lab, page):
     article().work(60).finish().write(lab.directory().path)
     saved(lab, page)
