@@ -185,6 +185,8 @@ def test_a_quick_reboot_and_an_outage_of_slurmctld_cost_no_retries(slurm):
     lab.job(backend="slurm", nodes=3, restart={"max_failures": 0})
     lab.outlast("submit")
     before = lab.protects(1)
+    # It saves every few seconds, and a job that it has forgotten starting is another story.
+    until(lambda: (lab.cluster.folder / "state" / "job_state").read_bytes().count(b"outlast-agents") >= 3)
     lab.cluster.on("head", "kill -9 $(cat /run/slurmctld.pid)")
     home = before.placement[0]
     lab.cluster.on(home, f"kill -URG {lab.journal(ev.ControllerStarted)[-1].pid}")

@@ -2,6 +2,7 @@
 
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -190,7 +191,7 @@ def test_the_manifests_of_a_dry_run_start_the_job_by_themselves_and_fail_as_it_d
     cluster.add_nodes("a")
     cluster.job('echo "$(echo so) costs \\$$" >said; exit 7', restart={"max_failures": 0})
     manifests = cluster.outlast("submit", "--dry-run", KUBECONFIG="/nowhere").out
-    assert not cluster.json("check")["durable"].startswith(str(cluster.work))
+    assert cluster.work not in Path(cluster.json("check", "--durable=auto")["durable"]).parents
     assert not (cluster.work / ".outlast").exists()
     cluster.kubectl("apply", "--validate=strict", "-f-", stdin=manifests)
     cluster.kubectl("wait", "job/job-controller", "--for=condition=Failed", "--timeout=90s")

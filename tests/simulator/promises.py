@@ -54,6 +54,9 @@ class Promises:
             self._protected = event.checkpoint if event.level == "protected" else self._protected
         if isinstance(event, ev.AttemptEnded):
             self._ended_at.setdefault(event.attempt, self._world.loop.now)
+        if isinstance(event, ev.AttemptLaunched):
+            # One that ended while it was being prepared has passed its number on.
+            self._ended_at.pop(event.attempt, None)
         if isinstance(event, ev.AttemptPlanned) and not (event.origin or event.salvage):
             keep(2, not self._world.directory.witness.exists(), "a start from zero, though a leader has protected one")
         self._is_finished |= isinstance(event, ev.JobEnding) and event.outcome == "finished"

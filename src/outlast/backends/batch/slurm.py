@@ -164,9 +164,8 @@ class Slurm(Scheduler):
     def notice(self, job: Job, signals: Collection[int]) -> Notice | None:
         if job.phase != "running":
             self._ending_since = self._ending_since or time.time()
-            return Notice(
-                job.cause or "preemption", f"Slurm job {job.id} {job.reason}", self._ending_since + self._kill_wait
-            )
+            what = "is back in the queue" if job.phase == "pending" else job.reason
+            return Notice(job.cause or "preemption", f"Slurm job {job.id} {what}", self._ending_since + self._kill_wait)
         if job.cause and job.term:
             return Notice(
                 job.cause, f"Slurm job {job.id} {job.reason}", job.term[1] + self._kill_wait * job.can_requeue
