@@ -104,6 +104,8 @@ class Promises:
     def _is_beyond_repair(self, state):
         lost = min(each.checkpoint for each in state.passed_over)
         harmed = {node for at, node in self.harm if at >= self._saved_at[lost.attempt, lost.step] - self._world.lag}
+        if self.has_flipped_bits and not self._protected:
+            return True
         return len(harmed) > losses_survived(state.spec.redundancy) and not self._durable()["durable"]
 
     def _in_scratch(self):

@@ -4,6 +4,7 @@ import asyncio
 import ssl
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,9 @@ class Member:
 
     async def prepare(self) -> dict[int, Source]:
         """Get each rank's piece onto this node, and set up its folder."""
-        await in_thread(lambda: disk.remove_tree(self._folder.parent))
+        # Named now, as the thread may outlive this attempt and find the next one's folder.
+        for name in disk.names_in(self._folder.parent):
+            await in_thread(partial(disk.remove_tree, self._folder.with_name(name)))
         for rank in self._assignment.ranks:
             self.desks.append(Desk(rank, self._folder / str(rank), self._assignment, self._slots, self._changed))
             await self.desks[-1].open()
