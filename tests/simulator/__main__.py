@@ -65,10 +65,10 @@ def simulate(root, seed, verbose, with_evictions=False):
     return world.state.outcome
 
 
-def in_its_own_process(seed, given):
+def in_its_own_process(seed, given, memory):
     if given.sabotage:
         SABOTAGE[given.sabotage]()
-    with tempfile.TemporaryDirectory(prefix="outlast-simulator-", dir="/dev/shm") as root:
+    with tempfile.TemporaryDirectory(dir=memory) as root:
         try:
             return seed, simulate(Path(root), seed, given.count == 1, given.evictions)
         except Exception as error:
@@ -88,9 +88,12 @@ def main():
     parser.add_argument("--evictions", action="store_true", help="add clouds' notices, and machines that mend")
     given, outcomes = parser.parse_args(), Counter()
     best_kernel()  # Loaded once, and not in every run.
-    with multiprocessing.get_context("fork").Pool(min(given.jobs, given.count), maxtasksperchild=1) as pool:
+    with (
+        tempfile.TemporaryDirectory(prefix="outlast-simulator-", dir="/dev/shm") as memory,
+        multiprocessing.get_context("fork").Pool(min(given.jobs, given.count), maxtasksperchild=1) as pool,
+    ):
         seeds = range(given.first, given.first + given.count)
-        for seed, outcome in pool.imap(partial(in_its_own_process, given=given), seeds):
+        for seed, outcome in pool.imap(partial(in_its_own_process, given=given, memory=memory), seeds):
             outcomes[outcome.partition(":")[0]] += 1
             if outcome.startswith("BROKEN"):
                 print(f"seed {seed}: {outcome}", flush=True)
