@@ -206,3 +206,7 @@ def test_a_job_on_a_real_fleet_recovers_long_before_its_nodes_are_repaired(tmp_p
 def test_real_lifetimes_count_the_machines_that_were_stopped_in_time(tmp_path):
     fleet = trace_report(read_trace(samples.write(tmp_path / "t.csv", samples.preemptible_lifetimes())), None).fleet
     assert (fleet.nodes, fleet.faults, hours(fleet.node_mtbf_s), fleet.repair_mean_s) == (1442, 717, 16.9052, None)
+
+
+def test_names_keep_their_own_signs(read):
+    assert set(read(rows("0 m\u00b2 up, 0 m2 up, 5 m2 down", "pool")).pools) == {"m\u00b2", "m2"}

@@ -91,7 +91,7 @@ def _cells(lines: list[str], above: int, separator: str, positions: list[int]) -
         width = len(next(reader))
         for record in reader:
             line = above + reader.line_num
-            cells = [_tidy(record[at]) if at < len(record) else "" for at in positions]
+            cells = [_tidy(record[at], is_name=at == positions[2]) if at < len(record) else "" for at in positions]
             remark = bool(record) and record[0].startswith("#") and cells[1].lower() not in _KINDS
             if remark or not any(cells) or cells[1].lower() == "kind":
                 continue
@@ -104,9 +104,10 @@ def _cells(lines: list[str], above: int, separator: str, positions: list[int]) -
         raise Refusal(above + reader.line_num, f"not valid CSV: {error}") from None
 
 
-def _tidy(cell: str) -> str:
+def _tidy(cell: str, *, is_name: bool = False) -> str:
+    """Wide digits and letters become plain ones, except in a name."""
     if not (cell.isascii() and cell.isprintable()):
-        cell = _UNSEEN.sub("", unicodedata.normalize("NFKC", cell))
+        cell = _UNSEEN.sub("", unicodedata.normalize("NFC" if is_name else "NFKC", cell))
     return " ".join(cell.split())
 
 
