@@ -181,10 +181,10 @@ class Node:
         match request:
             case Control(epoch, beat) if epoch >= self._epoch:
                 self._epoch, self._control.beat = epoch, beat
-                await self._control.answer(reader, writer)
+                await self._control.answer(reader, writer, epoch)
             case Lead(serial, leader) if self._attempt and self._attempt.serial == serial and not self._attempt.closing:
                 self._attempt.leader_name = leader
-                await self._attempt.leader_link.answer(reader, writer)
+                await self._attempt.leader_link.answer(reader, writer, leader)
             case Peek():
                 writer.write(frames.encode(self._report))
             case Inspect(verify):

@@ -59,6 +59,8 @@ class Link(Generic[Received]):
         self.connected = False
         self._kind, self.beat, self._on_change = kind, beat, on_change
         self._outgoing: object = None
+        self._caller: object = None
+        self._latest_stamp = -float("inf")
         self._wake = asyncio.Event()
         self._task: asyncio.Task[Any] | None = None
 
@@ -83,13 +85,16 @@ class Link(Generic[Received]):
                     async with asyncio.timeout(patience):
                         reader, writer = await connect()
                     writer.write(frames.encode(hello))
+                    self._latest_stamp = -float("inf")
                     await self._converse(reader, writer, patience)
                 await asyncio.sleep(self.beat / 2)
 
         self._task = asyncio.create_task(keep_dialling())
 
-    async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        """Serve an accepted connection, in place of any earlier one."""
+    async def answer(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, caller: object) -> None:
+        """Serve an accepted connection, in place of any earlier one. Each caller has a clock of its own."""
+        if caller != self._caller:
+            self._caller, self._latest_stamp = caller, -float("inf")
         self.close()
         self._task = asyncio.create_task(self._converse(reader, writer, None))
         await asyncio.gather(self._task, return_exceptions=True)
@@ -125,6 +130,9 @@ class Link(Generic[Received]):
             while True:
                 async with asyncio.timeout(patience):
                     frame: _Frame = await read_message(reader, _Frame)
+                if frame.stamp < self._latest_stamp:
+                    raise ConnectionError("the caller gave this connection up, and has said more since")
+                self._latest_stamp = frame.stamp
                 if echo is None:
                     self._wake.set()
                 self.heard_at, self.connected, echo = time.monotonic(), True, frame.stamp
