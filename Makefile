@@ -12,7 +12,7 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	.venv/bin/python -m compileall -q src
-	.venv/bin/pytest -n 3 --dist worksteal -m slow
+	.venv/bin/pytest -n 4 --dist worksteal -m slow
 
 lint: .venv/installed
 	.venv/bin/ruff check .
@@ -23,11 +23,11 @@ lint: .venv/installed
 bench: .venv/installed
 	.venv/bin/python benchmarks/supervision.py
 	.venv/bin/python benchmarks/metrics.py
-	.venv/bin/python benchmarks/watch.py
 	.venv/bin/python benchmarks/store.py
 	.venv/bin/python benchmarks/lammps.py
 	.venv/bin/python benchmarks/goodput.py
 	.venv/bin/python benchmarks/scale.py
+	.venv/bin/python benchmarks/watch.py
 
 ## Every LAMMPS example that the installed build can run, killed at random points. It takes about 40 minutes.
 corpus: .venv/installed

@@ -1,7 +1,8 @@
-"""`outlast watch` on 200 JobSets of 10 pods, on a real control plane. It needs what tests/kubernetes needs."""
+"""`outlast watch` on 200 JobSets of 10 pods, on a real control plane. It needs what the Kubernetes tests need."""
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -79,6 +80,8 @@ def measure(plane, folder, watch):
     row("peak memory, with /metrics", [peak], 300, "MB", 1e-6, ("the pods as JSON", [len(look())]))
 
 
+if not shutil.which("kube-apiserver"):
+    sys.exit("this needs Kubernetes' control plane on the PATH: .ci/run shows how to install it")
 with control_plane() as plane, tempfile.TemporaryDirectory() as name, ThreadPoolExecutor(4) as pool:
     nodes = (node_manifest(f"node-{number}", f"pool-{number * POOLS // NODES}") for number in range(NODES))
     list(pool.map(lambda node: plane.call("POST", "/api/v1/nodes", node), nodes))
