@@ -46,14 +46,14 @@ def agent_death(world):
 
 def agent_pause(world):
     if agent := _agent(world):
-        agent.paused_until = _a_while(world)
+        agent.pause(_a_while(world))
 
 
 def machine_pause(world):
     if agent := _agent(world):
         until = _a_while(world)
         for process in agent.host.processes:
-            process.paused_until = until
+            process.pause(until)
 
 
 def partition(world):
@@ -100,7 +100,7 @@ def controller_death_in_mid_decision(world):
 
 def controller_deposed(world):
     """It is paused for so long that another takes over, and then wakes."""
-    world.controller.paused_until = _a_while(world)
+    world.controller.pause(_a_while(world))
     world.run_the_command(by_force=True)
 
 

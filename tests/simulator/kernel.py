@@ -26,6 +26,10 @@ class Process:
         self.context.run(_CURRENT.set, self)
         host.processes.append(self)
 
+    def pause(self, until):
+        """A pause is never cut short, as the callbacks that it has put off would still wait for its first end."""
+        self.paused_until = max(self.paused_until, until)
+
     def kill(self):
         if self.is_alive:
             self.is_alive = False
