@@ -142,6 +142,16 @@ def first_call(lead, costs, start=0):
     return now - 1 - start
 
 
+def test_a_save_under_way_answers_the_call_for_a_last_one():
+    before, under_way = CheckpointId(1, 0, 110), CheckpointId(1, 0, 120)
+    calls, standings = Calls(leadership(Story().allocate().launch()), before, 0), [Standing(under_way)]
+    calls.ask(1, last=True)
+    calls.advance(standings, before, Costs(5), 1, idle=False)
+    assert calls.call.wanted
+    calls.advance(standings, under_way, Costs(5), 2, idle=False)
+    assert (calls.call.wanted, calls.call.last) == (False, True)
+
+
 def test_auto_saves_early_once_and_then_goes_by_the_cost_and_the_quiet():
     story = Story(capacity=Capacity("spot")).allocate().launch()
     lead = leadership(story)
