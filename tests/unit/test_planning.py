@@ -133,15 +133,6 @@ def leadership(story):
     return _leadership(state, state.attempt, tuple(Peer(node, Address("h", 1), node) for node in story.nodes))
 
 
-def first_call(lead, costs, start=0):
-    """Seconds from the checkpoint at `start` until the leader calls for the next."""
-    calls, now, standings = Calls(lead, None, 0), start, [Standing(CheckpointId(1, 0, 0))]
-    while not calls.call.wanted:
-        calls.advance(standings, CheckpointId(1, 0, 1), costs, now, idle=True)
-        now += 1
-    return now - 1 - start
-
-
 def test_a_save_under_way_answers_the_call_for_a_last_one():
     before, under_way = CheckpointId(1, 0, 110), CheckpointId(1, 0, 120)
     calls, standings = Calls(leadership(Story().allocate().launch()), before, 0), [Standing(under_way)]
@@ -150,6 +141,15 @@ def test_a_save_under_way_answers_the_call_for_a_last_one():
     assert calls.call.wanted
     calls.advance(standings, under_way, Costs(5), 2, idle=False)
     assert (calls.call.wanted, calls.call.last) == (False, True)
+
+
+def first_call(lead, costs, start=0):
+    """Seconds from the checkpoint at `start` until the leader calls for the next."""
+    calls, now, standings = Calls(lead, None, 0), start, [Standing(CheckpointId(1, 0, 0))]
+    while not calls.call.wanted:
+        calls.advance(standings, CheckpointId(1, 0, 1), costs, now, idle=True)
+        now += 1
+    return now - 1 - start
 
 
 def test_auto_saves_early_once_and_then_goes_by_the_cost_and_the_quiet():
